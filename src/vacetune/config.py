@@ -1,6 +1,5 @@
 """From Hydra's config tree to typed objects, and back. Below this module there is no Hydra."""
 
-import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -20,7 +19,7 @@ from vacetune.data.sources.base import Source
 from vacetune.errors import UserError
 from vacetune.evaluation.settings import Validation
 from vacetune.files import digest
-from vacetune.settings import Settings, UserPath, plugin_digests
+from vacetune.settings import Settings, UserPath, class_named, plugin_digests
 from vacetune.training.settings import Checkpointing, Logger, Optim, Trainer
 from vacetune.wan.settings import Adapter, Memory, Model, Objective, Sampling
 
@@ -36,7 +35,7 @@ def _target_of(base: type[Settings]) -> Callable[[Any], Any]:
         if not isinstance(node, Mapping) or "_target_" not in node:
             raise ValueError(f"This must be a section with a _target_ that names a subclass of {base.__name__}.")
         try:
-            kind = pkgutil.resolve_name(node["_target_"])
+            kind = class_named(str(node["_target_"]))
         except (ImportError, AttributeError, ValueError) as error:
             raise ValueError(f"{node['_target_']} can't be imported ({error}). Put its folder on PYTHONPATH.") from None
         if not (isinstance(kind, type) and issubclass(kind, base)):

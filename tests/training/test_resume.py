@@ -6,10 +6,8 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
-from safetensors.torch import load_file
 
-from tests.support import mini
-from tests.support.cli import ROOT, adapter, assert_same_run, column, record, rows, run_in, train, vacetune
+from tests.support.cli import assert_same_run, column, record, rows, run_in, train, vacetune
 from tests.support.media import encode, noise
 from tests.support.processes import launch
 from vacetune.commands import trainee
@@ -173,13 +171,3 @@ def test_a_resume_repeats_the_memory_choice(demo, stop_at, monkeypatch):
         patch.setattr(trainee, "device_budget", lambda *_: 1)
         assert "5 of 5 blocks in full" in train("run", *demo, status=143).text
     assert "5 of 5 blocks in full" in train("run", *demo).text
-
-
-def test_a_run_folder_of_format_1_still_resumes():
-    """Never write this fixture again. A new format gets a new one beside it."""
-    shutil.copytree(ROOT / "tests/fixtures/format-1", "stored")
-    vacetune("train", "resume=stored/run", "data.root=stored/data", "cache.dir=cache")
-    assert column("stored/run", "train/loss") == pytest.approx(column("stored/unbroken", "train/loss"), rel=1e-3)
-    assert mini.relative_error(adapter("stored/run"), adapter("stored/unbroken")) < 1e-3
-    run_in("out", "export", "run=stored/unbroken", "format=comfyui", "out=old.safetensors")
-    assert mini.relative_error(load_file("old.safetensors"), adapter("stored/unbroken")) == 0

@@ -33,7 +33,7 @@ def test_a_run_folder_holds_what_the_interface_promises(finished):
     assert {path.suffix for path in (finished / "checkpoints").glob("*/*")} == {".safetensors", ".json"}
     stored = record(finished)
     assert (stored["format_version"], stored["config"]["frames"]["count"], stored["packages"]["diffsynth"]) == (
-        1,
+        2,
         5,
         "2.1.12",
     )

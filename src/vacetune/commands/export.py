@@ -12,10 +12,10 @@ from vacetune.errors import UserError
 from vacetune.evaluation.report import first_and_last
 from vacetune.files import write_text
 from vacetune.memo import Memo
+from vacetune.migrations import ADAPTER_VERSION
 from vacetune.pages import render
 from vacetune.ranks import Ranks
 from vacetune.training.metrics_file import MetricsFile
-from vacetune.wan.adapter_file import ADAPTER_VERSION
 from vacetune.wan.export import export_adapter, export_merged, export_single_file
 
 

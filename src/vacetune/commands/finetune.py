@@ -24,7 +24,7 @@ from vacetune.training import checkpoint, environment, loop
 from vacetune.training.checkpoints import Checkpoints, saved_in
 from vacetune.training.loader import Loader
 from vacetune.training.metrics_file import MetricsFile
-from vacetune.training.record import Record, Start, require_continuable
+from vacetune.training.record import Record, Start, differences, require_continuable
 from vacetune.training.settings import Wandb
 from vacetune.training.tracker import Tracker
 from vacetune.training.wandb_run import WandbRun
@@ -48,7 +48,8 @@ class Finetune:
         start = Learned.read(settings.adapter.init) if settings.adapter.init else None
         if start:
             start.require_fit(denoiser_files(base.folder, settings.model).shapes)
-        record = self._new_record(base, start)
+            _warn_of_another_control(start, settings)
+        record = self._new_record(base, start, stored or replayed)
         changes = require_continuable(folder, stored, record) if stored else []
         if (
             stored
@@ -96,7 +97,7 @@ class Finetune:
         )
         loop.train(state, loader, validator, checkpoints, tracker)
 
-    def _new_record(self, base: BaseModel, start: Learned | None) -> Record:
+    def _new_record(self, base: BaseModel, start: Learned | None, earlier: Record | None) -> Record:
         return Record(
             id=secrets.token_hex(6),
             config=self.settings.as_config(),
@@ -104,7 +105,7 @@ class Finetune:
             code=environment.code(),
             packages=environment.packages(),
             hardware=environment.hardware(self.ranks),
-            data=self.inputs.summary(),
+            data=self.ranks.first(lambda: self.inputs.summary(earlier)),
             plugins=self.settings.plugins(),
             weights=base.digests | ({"initial adapter": tensors_digest(start.tensors)} if start else {}),
         )
@@ -171,3 +172,11 @@ class Finetune:
             (contact_sheet(dataset[draw.recipe], dataset.control.channels), draw.recipe.caption) for draw in draws
         ]
         wandb.log(0, {}, images=sheets)
+
+
+def _warn_of_another_control(start: Learned, settings: Run) -> None:
+    if "control" in start.preprocessing:
+        before = {"control": start.preprocessing["control"], "data.max_seg_id": start.preprocessing["max_seg_id"]}
+        now = {"control": settings.as_config()["control"], "data.max_seg_id": settings.data.max_seg_id}
+        if changes := [line for _, line in differences(before, now)]:
+            console.warn(f"{start.origin} was trained on other controls than this run's ({'; '.join(changes)}).")

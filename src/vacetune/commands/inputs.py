@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from vacetune.config import Run
 from vacetune.console import counted, say, warn
 from vacetune.data.dataset import PlateDataset
+from vacetune.data.identity import DIGEST_VERSION, digest_under
 from vacetune.data.plan import Plan
 from vacetune.data.scan import Finding, scan, usable_clips
 from vacetune.data.split import Split
@@ -14,6 +15,7 @@ from vacetune.evaluation.probes import Probe, probes_for
 from vacetune.files import digest
 from vacetune.memo import Memo
 from vacetune.ranks import Ranks
+from vacetune.threads import ahead, cores
 from vacetune.training import record
 
 
@@ -23,12 +25,13 @@ class Inputs:
     clips: list[Clip]
     split: Split
     skipped: dict[str, list[str]]
+    memo: Memo
 
     @classmethod
     def of(cls, run: Run, clips: list[Clip], skipped: dict[str, list[str]]) -> "Inputs":
         frames = run.frames.replace(count=run.frames.count or run.frames.filled_count(clips, run.model.max_frames))
         dataset = PlateDataset(run.data, run.control, frames, run.size, run.letterbox, run.augment, run.cache.seed)
-        return cls(dataset, clips, Split.of(clips, run.data.val_fraction), skipped)
+        return cls(dataset, clips, Split.of(clips, run.data.val_fraction), skipped, Memo(run.cache.dir))
 
     def plan(self, run: Run) -> Plan:
         batch_size = run.trainer.batch_size or run.model.default_batch_size
@@ -40,11 +43,16 @@ class Inputs:
         clips = split.scored(validation.clips and max(validation.clips, validation.samples)) if validation.every else []
         return probes_for(self.dataset, clips, split.held_out + split.training if validation.control_gain else [])
 
-    def summary(self) -> record.Data:
-        clips = {clip.id: digest([clip.digest, clip.caption]) for clip in self.clips}
+    def summary(self, earlier: record.Record | None = None) -> record.Data:
+        """What a record keeps of the data, with digests that can be compared with those of `earlier`."""
+        version = earlier.data.digest_version if earlier else DIGEST_VERSION
+        workers = 0 if version == DIGEST_VERSION else cores()
+        contents = ahead(lambda clip: digest_under(version, clip, self.memo), self.clips, workers)
+        clips = {clip.id: digest([content, clip.caption]) for clip, content in zip(self.clips, contents, strict=True)}
         masked = [clip for clip in self.clips if "vace_mask" in clip.layers]
         return record.Data(
             digest=digest([(clip.id, clip.episode, clips[clip.id]) for clip in self.clips]),
+            digest_version=version,
             clips=clips,
             held_out=[clip.id for clip in self.split.held_out],
             skipped=self.skipped,

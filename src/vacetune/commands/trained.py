@@ -113,8 +113,8 @@ def _require_same(stored: dict[str, Any], other: dict[str, Any], problem: str, m
 
 def chosen_clips(job: Job, lead: Trained, inputs: Inputs) -> tuple[list[Clip], str]:
     """All of new data, or else the clips that the run held out; and a word for them."""
-    held_out, known, found = set(lead.record.data.held_out), lead.record.data.clips, inputs.summary().clips
-    if job.typed & _NAMES_DATA and found != known:
+    held_out, known = set(lead.record.data.held_out), lead.record.data.clips
+    if job.typed & _NAMES_DATA and (found := inputs.summary(lead.record).clips) != known:
         trained = {digest for id, digest in known.items() if id not in held_out}
         if seen := sum(digest in trained for digest in found.values()):
             warn(f"The run was trained on {seen} of these {len(found)} clips.")

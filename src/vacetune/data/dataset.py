@@ -12,9 +12,9 @@ from vacetune.data.buckets import SizePolicy
 from vacetune.data.control import Control, box_pixels, hide
 from vacetune.data.fit import View
 from vacetune.data.frames import FramePolicy
+from vacetune.data.identity import contents_digest
 from vacetune.data.letterbox import CENTRED, Letterbox
 from vacetune.data.recipe import Recipe
-from vacetune.data.scan import contents_digest
 from vacetune.data.sources.base import Source
 from vacetune.data.stills import read_still
 from vacetune.data.types import Clip, Layers, Plates, Size

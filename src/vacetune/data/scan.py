@@ -7,15 +7,15 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from vacetune.console import counted, tracked, warn
+from vacetune.data.identity import contents_digest
 from vacetune.data.sources.base import Source
 from vacetune.data.types import Clip, Entry
 from vacetune.errors import UserError
-from vacetune.files import digest, file_digest
 from vacetune.memo import Memo, stamp
 from vacetune.threads import ahead, cores
 
 # Raise it when a source's checks or its Clips change, so that remembered results are not used.
-SCAN_VERSION = 1
+SCAN_VERSION = 2
 _CLIPS = TypeAdapter(list[Clip])
 
 
@@ -46,11 +46,6 @@ def scan(source: Source, entries: Sequence[Entry], layers: frozenset[str], memo:
         return Finding(entry.id, _CLIPS.validate_python(clips))
 
     return list(tracked("Checking clips", ahead(examine, entries, cores()), len(entries)))
-
-
-def contents_digest(clip: Clip) -> str:
-    files = {role: file_digest(path) for role, path in clip.files.items()}
-    return digest([files, [file_digest(path) for path in clip.references], sorted(clip.layers), clip.details])
 
 
 def _fingerprinted(clip: Clip) -> Clip:

@@ -66,6 +66,8 @@ class Clip:
     details: dict[str, Any] = field(default_factory=dict)  # JSON for the source's own use; no paths
     digest: str = ""  # of the files' contents; the scan fills it in
     stamp: str = ""  # of the files' sizes and times; the scan fills it in
+    # For each video's role, the frame index and timestamp of some key frames. They decide speed, and never a pixel.
+    seek_hints: dict[str, list[list[int]]] = field(default_factory=dict)
 
     @property
     def paths(self) -> list[Path]:

@@ -96,7 +96,7 @@ def first_channel(pixels: np.ndarray) -> np.ndarray:
     return pixels if pixels.ndim == 2 else cv2.extractChannel(pixels, 0)
 
 
-def inspect_video(path: Path, kind: Kind = "rgb") -> VideoInfo:
+def inspect_video(path: Path, kind: Kind = "rgb", landmark_spacing: int | None = None) -> VideoInfo:
     """Decode every frame, on one thread, because threaded decoding hides damage."""
     reformatter = VideoReformatter()
     stamps: list[int | None] = []
@@ -135,7 +135,7 @@ def inspect_video(path: Path, kind: Kind = "rgb") -> VideoInfo:
             size=Size(*_pixels(first, "rgb", reformatter).shape[:2]),
             fps=fps,
             times=times,
-            landmarks=[(index, known[index]) for index in _thinned(key_frames)] if ordered else [],
+            landmarks=[(index, known[index]) for index in _thinned(key_frames, landmark_spacing)] if ordered else [],
             encoding=f"{codec.canonical_name} {first.format.name}",
             keeps_values=lossless and exact_format,
             deep=_is_deep(first),
@@ -162,8 +162,9 @@ def _declared_seconds(stream: av.VideoStream) -> float:
     return float((stream.duration or 0) * (stream.time_base or 0))
 
 
-def _thinned(key_frames: list[int]) -> list[int]:
-    return [next(group) for _, group in groupby(key_frames, lambda index: index // FRAMES_BETWEEN_LANDMARKS)]
+def _thinned(key_frames: list[int], spacing: int | None) -> list[int]:
+    stretches = groupby(key_frames, lambda index: index // (spacing or FRAMES_BETWEEN_LANDMARKS))
+    return [next(stretch) for _, stretch in stretches]
 
 
 def _numbered_frames(path: Path, start: int, landmarks: Landmarks) -> Iterator[tuple[int, av.VideoFrame]]:

@@ -7,9 +7,10 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from vacetune.errors import UserError
-from vacetune.files import read_json, require_version, write_json
+from vacetune.files import read_json, write_json
+from vacetune.migrations import RUN_VERSION, migrate_record
+from vacetune.settings import stable_name_of
 
-RUN_VERSION = 1
 MAX_RECORD_BYTES = 2**30
 # These change where things are, how the work is laid out, or what is looked at. None changes what is trained.
 OPERATIONAL = (
@@ -23,6 +24,7 @@ OPERATIONAL = (
 
 class Data(BaseModel):
     digest: str
+    digest_version: int  # of the rule that gave the digests; a run keeps the one that it started with
     clips: dict[str, str]  # id -> digest of the files and the caption
     held_out: list[str]
     skipped: dict[str, list[str]]
@@ -77,9 +79,8 @@ class Record(BaseModel):
             raise UserError(f"{run} is not a run folder: it has no run.json. Give the folder that `train` printed.")
         stored = read_json(path, MAX_RECORD_BYTES)
         try:
-            require_version(path, stored["format_version"], RUN_VERSION)
-            return cls.model_validate(stored)
-        except (ValidationError, KeyError, TypeError):
+            return cls.model_validate(migrate_record(stored, path))
+        except (ValidationError, KeyError, TypeError, AttributeError):
             raise UserError(f"{path} is damaged, or is not vacetune's. Restore it from a backup.") from None
 
     def write(self, run: Path) -> None:
@@ -107,11 +108,13 @@ class Record(BaseModel):
 def differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, str]]:
     """Each dotted key whose value differs, and a line that says how."""
     if isinstance(old, Mapping) and isinstance(new, Mapping):
-        if old.get("_target_") != new.get("_target_"):
-            yield key, f"{key}: {old.get('_target_')} -> {new.get('_target_')}"
+        old_class, new_class = (stable_name_of(section.get("_target_", "none")) for section in (old, new))
+        if old_class != new_class:
+            yield key, f"{key}: {old_class} -> {new_class}"
             return
         for name in {**old, **new}:
-            yield from differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+            if name != "_target_":
+                yield from differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
     elif old != new:
         yield key, f"{key}: {old} -> {new}"
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,13 @@ from safetensors import safe_open
 from torch import Tensor
 
 from vacetune.errors import UserError
-from vacetune.files import published, require_version
+from vacetune.files import published
+from vacetune.migrations import ADAPTER_VERSION, migrate_adapter_metadata
 from vacetune.tensors import save_tensors
 from vacetune.wan.settings import Adapter, Lora
 from vacetune.wan.spellings import published_name
 from vacetune.wan.weights import reading
 
-ADAPTER_VERSION = 1
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
 
 
@@ -24,6 +24,7 @@ DOWN, UP = ".lora_A.weight", ".lora_B.weight"
 class Learned:
     tensors: dict[str, Tensor]  # under their published names
     origin: str = "The adapter"
+    preprocessing: dict[str, Any] = field(default_factory=dict)  # known only for a file that vacetune wrote
 
     @classmethod
     def from_training(cls, trainable: Mapping[str, Tensor], adapter: Adapter) -> "Learned":
@@ -37,11 +38,10 @@ class Learned:
         with reading(path), safe_open(path, "pt") as file:
             keys, metadata = file.keys(), file.metadata() or {}
             tensors = {published_name(key): file.get_tensor(key).float() for key in keys}
-        if "vacetune" in metadata:
-            require_version(path, json.loads(metadata["vacetune"]).get("format_version"), ADAPTER_VERSION)
+        about = migrate_adapter_metadata(json.loads(metadata["vacetune"]), path) if "vacetune" in metadata else {}
         if not tensors or len(tensors) != len(keys):
             raise UserError(f"{path} holds no tensors, or the same one under two names. Export it again.")
-        learned = cls(tensors, str(path))
+        learned = cls(tensors, str(path), about.get("preprocessing", {}))
         for layer in learned.layers:
             down, up = tensors.get(layer + DOWN), tensors.get(layer + UP)
             if down is None or up is None or down.ndim != 2 or up.ndim != 2 or len(down) != up.shape[1]:

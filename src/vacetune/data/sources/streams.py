@@ -48,11 +48,11 @@ def clip_of_streams(
         caption=caption,
         references=tuple(references),
         times=lead.times,
-        details={layer: {"landmarks": info.landmarks, "peak": info.peak} for layer, info in videos.items()},
+        details={layer: {"peak": info.peak} for layer, info in videos.items()},
+        seek_hints={layer: [list(each) for each in info.landmarks] for layer, info in videos.items()},
     )
 
 
 def read_stream(clip: Clip, layer: str, indices: Sequence[int]) -> Iterator[np.ndarray]:
-    known = clip.details[layer]
-    for frame in read_frames(clip.files[layer], indices, _kind(layer), known["landmarks"]):
-        yield binary_mask(frame, known["peak"]) if layer in _MASKS else frame.astype(np.uint8, copy=False)
+    for frame in read_frames(clip.files[layer], indices, _kind(layer), clip.seek_hints[layer]):
+        yield binary_mask(frame, clip.details[layer]["peak"]) if layer in _MASKS else frame.astype(np.uint8, copy=False)

@@ -1,0 +1,107 @@
+"""What released versions stored. Never write these fixtures again: a new format gets new ones beside them."""
+
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.support import mini
+from tests.support.cli import ROOT, adapter, column, record, run_in, vacetune
+from vacetune import migrations
+from vacetune.data import control, video
+from vacetune.wan.adapter_file import Learned
+from vacetune.wan.settings import MINI_FOLDER
+
+EVERY_CLASS = ROOT / "tests/fixtures/format-1-every-class"
+RUNS = sorted(path.name for path in (EVERY_CLASS / "runs").iterdir())
+
+
+@pytest.fixture
+def stored():
+    """The records name their data and model by relative paths, so the fixture is unpacked where the test works."""
+    shutil.copytree(EVERY_CLASS, ".", dirs_exist_ok=True)
+    shutil.copytree(MINI_FOLDER, "model")
+    for folder in ("model", "model/high_noise_model", "model/low_noise_model"):
+        shutil.copytree("tiny", folder, dirs_exist_ok=True)
+
+
+def assert_goes_on_as_its_release_did(name):
+    vacetune("train", f"resume=runs/{name}", "trainer.steps=4")
+    expected = [json.loads(line) for line in Path(f"continued/{name}.jsonl").read_text().splitlines()]
+    for score in ("train/loss", "train/grad_norm", "val/loss"):
+        assert column(f"runs/{name}", score) == pytest.approx([row[score] for row in expected if score in row], 1e-3)
+
+
+def test_the_fixtures_name_every_class_of_the_first_release():
+    records = "".join(path.read_text() for path in EVERY_CLASS.glob("runs/*/run.json"))
+    assert len(set(re.findall(r'"_target_": "(.+?)"', records))) == 37
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_stored_run_samples_exports_and_resumes(stored, name):
+    run_in("samples", "sample", f"run=runs/{name}")
+    assert list(Path("samples").rglob("*.mp4"))
+    run_in("export", "export", f"run=runs/{name}", "format=diffsynth", "out=out.safetensors")
+    exported = {f"diffusion_model.{key}": tensor for key, tensor in load_file("out.safetensors").items()}
+    assert mini.relative_error(exported, adapter(f"runs/{name}")) == 0
+    assert_goes_on_as_its_release_did(name)
+    assert record(f"runs/{name}")["format_version"] == migrations.RUN_VERSION
+    assert "Continuing from step 4" in vacetune("train", f"resume=runs/{name}", "trainer.steps=5").text
+
+
+def test_an_unfinished_stored_run_resumes():
+    shutil.copytree(ROOT / "tests/fixtures/format-1", "stored")
+    vacetune("train", "resume=stored/run", "data.root=stored/data", "cache.dir=cache")
+    assert column("stored/run", "train/loss") == pytest.approx(column("stored/unbroken", "train/loss"), rel=1e-3)
+    assert mini.relative_error(adapter("stored/run"), adapter("stored/unbroken")) < 1e-3
+    run_in("out", "export", "run=stored/unbroken", "format=comfyui", "out=old.safetensors")
+    assert mini.relative_error(load_file("old.safetensors"), adapter("stored/unbroken")) == 0
+
+
+def test_other_seek_hints_are_not_other_data(stored, monkeypatch):
+    words = ["data=bundles", "data.root=data/bundles", "logger=none", "trainer.batch_size=1", "validation.every=0"]
+    run_in("new", "train", *words, "trainer.steps=1", "cache.dir=first")
+    monkeypatch.setattr(video, "FRAMES_BETWEEN_LANDMARKS", 7)
+    vacetune("train", "resume=new", "trainer.steps=2", "cache.dir=second")
+    assert "held-out clips" in run_in("out", "sample", "run=runs/composite", "data.root=data/bundles").text
+    assert_goes_on_as_its_release_did("composite")
+
+
+def test_changed_files_of_a_stored_run_are_still_refused(stored):
+    shutil.copy("data/bundles/ep1/vace/window_0/ref_plate.png", "data/bundles/ep0/vace/window_0")
+    assert "1 changed (ep0/vace/window_0)" in vacetune("train", "resume=runs/composite", status=1).text
+
+
+def test_a_class_that_moves_and_leaves_its_import_behind_is_the_same_class(stored, monkeypatch):
+    monkeypatch.setitem(sys.modules, "vacetune.moved", SimpleNamespace(Normal=control.Normal))
+    monkeypatch.setattr(control.Normal, "__module__", "vacetune.moved")
+    run_in("out", "sample", "run=runs/normal")
+    assert_goes_on_as_its_release_did("normal")
+    assert record("runs/normal")["config"]["control"]["_target_"] == "vacetune.moved.Normal"
+
+
+def test_records_and_adapters_go_through_the_same_migration(stored, monkeypatch):
+    monkeypatch.setattr(migrations, "ADDED_KEYS", {"frames.later": 3, "optim.later": 4})
+    monkeypatch.setattr(migrations, "MOVED_CLASSES", {"vacetune.data.frames.LastN": "vacetune.moved.Last"})
+    config = migrations.migrate_record(record("runs/normal"), Path("run.json"))["config"]
+    preprocessing = Learned.read(Path("runs/normal/adapter.safetensors")).preprocessing
+    expected = {"_target_": "vacetune.moved.Last", "count": 5, "stride": 1, "fps": None, "later": 3}
+    assert config["frames"] == preprocessing["frames"] == expected
+    assert config["optim"]["later"] == 4 and "optim" not in preprocessing
+
+
+def test_starting_from_an_adapter_of_another_control_is_said(stored):
+    words = ["data=bundles", "data.root=data/bundles", "logger=none", "trainer.steps=1", "validation.every=0"]
+    words += ["trainer.batch_size=1", "adapter.init=runs/normal/adapter.safetensors"]
+    assert "control: Normal -> Composite" in run_in("other", "train", *words).text
+    assert "other controls" not in run_in("same", "train", *words, "control=normal").text
+
+
+def test_a_record_from_a_later_release_is_refused(stored):
+    Path("runs/seg/run.json").write_text(json.dumps(record("runs/seg") | {"format_version": 99}))
+    assert "Upgrade vacetune" in vacetune("train", "resume=runs/seg", status=1).text
