@@ -53,6 +53,7 @@ trainer:
   micro_batch_size: ${model.preset.micro_batch_size}  # the most samples in one pass on one rank
   workers: ${model.preset.workers}  # threads that read ahead
   log_every: 1
+  device: auto  # or cpu, cuda; auto takes a GPU if there is one, and refuses one that torch can't use
   deterministic: true
   compile: false
   attention: auto  # or flash, cudnn, efficient, math

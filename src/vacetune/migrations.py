@@ -11,7 +11,9 @@ RUN_VERSION = 2
 ADAPTER_VERSION = 1
 
 # Each config key that came after the first release, with the value under which a run behaves as it did without it.
-ADDED_KEYS: Mapping[str, Any] = {}
+ADDED_KEYS: Mapping[str, Any] = {
+    "trainer.device": "auto",
+}
 # The former `_target_` of each class that has moved, and its present one. Users' YAML files may hold the former too.
 MOVED_CLASSES: Mapping[str, str] = {}
 

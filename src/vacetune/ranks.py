@@ -1,14 +1,14 @@
 """The processes of one job, and how they agree. torch is imported only on joining, so data commands start quickly."""
 
-import os
 import secrets
+import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from vacetune import launcher
+from vacetune import devices, launcher
 from vacetune.errors import UserError
 
 if TYPE_CHECKING:
@@ -94,19 +94,21 @@ def _leave_token(folder: Path) -> str:
 _joined: list[Ranks] = []
 
 
-def join(timeout_minutes: float) -> Ranks:
+def join(timeout_minutes: float, device: devices.DeviceChoice = "auto") -> Ranks:
     """Join once for the life of the process: a second process group, for a sweep's next job, can hang."""
+    device_type = devices.device_type(device)
     if not _joined:
-        _joined.append(_connect(timedelta(minutes=timeout_minutes)))
-    return _joined[0]
+        _joined.append(_connect(timedelta(minutes=timeout_minutes), device_type))
+    if (ranks := _joined[0]).device.type != device_type:
+        raise UserError("The jobs of one sweep share their process, so they need the same trainer.device.")
+    return ranks
 
 
-def _connect(timeout: timedelta) -> Ranks:
+def _connect(timeout: timedelta, device_type: str) -> Ranks:
     import torch
     from accelerate import PartialState
 
-    on_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true" or not torch.cuda.is_available()
-    state = PartialState(cpu=on_cpu, timeout=timeout)
+    state = PartialState(cpu=device_type == "cpu", timeout=timeout)
     if state.num_processes != launcher.world_size():
         raise UserError(
             f"{launcher.world_size()} processes were launched, but Accelerate joined {state.num_processes}. "
@@ -114,8 +116,39 @@ def _connect(timeout: timedelta) -> Ranks:
         )
     group = torch.distributed.new_group(backend="gloo", timeout=_PATIENCE) if state.num_processes > 1 else None
     # Accelerate calls the CPU `cpu:0`, which safetensors rejects.
-    device = "cpu" if on_cpu else f"cuda:{torch.cuda.current_device()}"
-    return Ranks(state.process_index, state.num_processes, state.local_process_index, device, group)
+    device = "cpu" if device_type == "cpu" else f"cuda:{torch.cuda.current_device()}"
+    ranks = Ranks(state.process_index, state.num_processes, state.local_process_index, device, group)
+    if device_type == "cuda":
+        ranks.each(lambda: devices.prepare_card(ranks.device.index))
+        if ranks.count > 1:
+            _require_a_card_each(ranks)
+            _start_nccl(ranks)
+            devices.prepare_card(ranks.device.index)
+    return ranks
+
+
+def _require_a_card_each(ranks: Ranks) -> None:
+    import torch
+
+    card = torch.cuda.get_device_properties(ranks.device)
+    cards = ranks.gather((socket.gethostname(), str(card.uuid), ranks.device.index))
+    if len(set(cards)) < ranks.count:
+        raise UserError(
+            f"{ranks.count} ranks were started on {len(set(cards))} GPU(s), and NCCL needs one for each. "
+            "Start fewer processes, or check CUDA_VISIBLE_DEVICES."
+        )
+
+
+def _start_nccl(ranks: Ranks) -> None:
+    """NCCL takes its buffers at the first use of each collective. In a first step, no memory would be left for them."""
+    import torch
+
+    part = torch.zeros(2**20, device=ranks.device)
+    whole = part.repeat(ranks.count)
+    torch.distributed.all_reduce(whole)
+    torch.distributed.all_gather(list(whole.chunk(ranks.count)), part)
+    torch.distributed.reduce_scatter(part, list(whole.chunk(ranks.count)))
+    torch.cuda.synchronize(ranks.device)
 
 
 def leave() -> None:

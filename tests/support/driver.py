@@ -30,6 +30,13 @@ def inputs_of(batches):
     return digests
 
 
+def command(words):
+    """Any command, untouched. Each rank gets its own number in place of RANK, in the words and in its NCCL log."""
+    if "NULL_NCCL_LOG" in os.environ:
+        os.environ["NULL_NCCL_LOG"] = os.environ["NULL_NCCL_LOG"].replace("RANK", str(rank()))
+    cli.main([word.replace("RANK", str(rank())) for word in words])
+
+
 def main(words):
     real_step, real_save, real_validation = loop.train_step, checkpoint.save_tensors, Validator.run
     current = {}

@@ -26,6 +26,12 @@ def _environment(extra):
     return os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | {name: str(value) for name, value in extra.items()}
 
 
+def rank_environments(ranks, extra):
+    group = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    places = [group | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(ranks)] if ranks > 1 else [{}]
+    return [_environment(extra | place) for place in places]
+
+
 def execute(*words, launcher=(), ok=True, **environment):
     command = list(map(str, [sys.executable, *launcher, driver.__file__, *words]))
     done = subprocess.run(
@@ -56,11 +62,9 @@ def launch(*words, ranks=1, ok=True, **environment):
     context.set_forkserver_preload(
         [__name__, "vacetune.commands.finetune", "transformers.models.auto.tokenization_auto"]
     )
-    group = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    places = [group | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(ranks)] if ranks > 1 else [{}]
     with tempfile.NamedTemporaryFile("r") as log:
         arguments = [
-            (list(map(str, words)), _environment(environment | place), Path.cwd(), log.name) for place in places
+            (list(map(str, words)), each, Path.cwd(), log.name) for each in rank_environments(ranks, environment)
         ]
         processes = [context.Process(target=_rank, args=each) for each in arguments]
         for process in processes:

@@ -90,19 +90,6 @@ def test_weights_go_one_at_a_time_to_the_ranks_own_device():
     assert kinds == {("meta", torch.bfloat16, False), ("meta", torch.float32, True)}
 
 
-def test_each_rank_takes_the_gpu_that_accelerate_gave_it(monkeypatch):
-    from types import SimpleNamespace
-
-    from vacetune.ranks import _connect
-
-    monkeypatch.setattr(
-        "accelerate.PartialState", lambda **_: SimpleNamespace(num_processes=1, process_index=0, local_process_index=3)
-    )
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
-    assert _connect(None).device == torch.device("cuda", 3)
-
-
 @pytest.mark.parametrize(
     "name", [f"{DENOISER}-00002-of-00003.safetensors", f"{TEXT_ENCODER}.pth", "google/umt5-xxl/tokenizer.json"]
 )

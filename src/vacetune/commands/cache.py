@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from vacetune.commands.base_model import BaseModel, advice_on_memory
+from vacetune.commands.hardware import join_ranks
 from vacetune.commands.inputs import open_inputs
 from vacetune.config import Job
 from vacetune.data.plan import Plan
 from vacetune.errors import UserError
 from vacetune.evaluation.probes import Probe
-from vacetune.ranks import join
 from vacetune.wan.folder import ModelFolder
 
 
@@ -16,7 +16,7 @@ def run(job: Job) -> None:
     if not job.run.cache.enabled:
         raise UserError("cache.enabled is false, so there is nothing to fill. Remove that override.")
     ModelFolder.on_disk(job.run.model)
-    ranks = join(job.run.trainer.timeout_minutes)
+    ranks = join_ranks(job.run)
     ranks.require_shared(job.run.cache.dir, "cache.dir")
     inputs = open_inputs(job.run, ranks)
     settings = job.run.with_batch_for(ranks.count)

@@ -6,6 +6,7 @@ from typing import Any
 
 from vacetune import console
 from vacetune.commands.base_model import BaseModel, advice_on_memory
+from vacetune.commands.hardware import join_ranks
 from vacetune.commands.inputs import open_inputs
 from vacetune.commands.trained import (
     Trained,
@@ -20,7 +21,6 @@ from vacetune.evaluation.metrics import Scores, intervals, means
 from vacetune.evaluation.probes import Probe, probes_for
 from vacetune.evaluation.report import write_run_report
 from vacetune.files import write_json
-from vacetune.ranks import join
 from vacetune.training.metrics_file import MetricsFile
 from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.settings import Model
@@ -32,7 +32,7 @@ def run(job: Job) -> None:
     experts = trained_experts(job)
     lead = next(iter(experts.values()))
     settings = inference_settings(job, lead)
-    ranks = join(settings.trainer.timeout_minutes)
+    ranks = join_ranks(settings)
     inputs = open_inputs(settings, ranks)
     clips, kind = chosen_clips(job, lead, inputs)
     donors = list({clip.id: clip for clip in clips + inputs.clips}.values())

@@ -1,13 +1,13 @@
 """`vacetune sample`"""
 
 from vacetune.commands.base_model import BaseModel, advice_on_memory
+from vacetune.commands.hardware import join_ranks
 from vacetune.commands.inputs import open_inputs
 from vacetune.commands.trained import chosen_clips, denoisers, inference_settings, require_base, trained_experts
 from vacetune.config import Job
 from vacetune.console import counted, progress, say
 from vacetune.data.video_writer import write_video
 from vacetune.evaluation.scorer import condition_of
-from vacetune.ranks import join
 from vacetune.wan.sampling import generate
 
 
@@ -15,7 +15,7 @@ def run(job: Job) -> None:
     experts = trained_experts(job)
     lead = next(iter(experts.values()))
     settings = inference_settings(job, lead)
-    ranks, sampling = join(settings.trainer.timeout_minutes), settings.sampling
+    ranks, sampling = join_ranks(settings), settings.sampling
     inputs = open_inputs(settings, ranks, needs_target=False)
     clips, kind = chosen_clips(job, lead, inputs)
     recipes = [inputs.dataset.plain_recipe(clip) for clip in clips]

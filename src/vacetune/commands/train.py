@@ -6,11 +6,12 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from vacetune.commands.hardware import join_ranks
 from vacetune.commands.inputs import open_inputs
 from vacetune.commands.run_folder import locate
 from vacetune.config import Job, Run
 from vacetune.errors import UserError
-from vacetune.ranks import Ranks, join
+from vacetune.ranks import Ranks
 from vacetune.training.record import Record, differences
 from vacetune.wan.folder import ModelFolder
 
@@ -23,7 +24,7 @@ def run(job: Job, replayed: Record | None = None) -> float | None:
             raise UserError(f"A run continues in its own folder, from its newest checkpoint. Give just resume={own}.")
     ModelFolder.on_disk(job.run.model)
     job.run.data.require_control(job.run.control)
-    ranks = join(job.run.trainer.timeout_minutes)
+    ranks = join_ranks(job.run)
     _require_one_config(job.run, ranks)
     ranks.require_shared(job.folder, "hydra.run.dir")
     ranks.require_shared(job.run.cache.dir, "cache.dir")

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 import vacetune
+from vacetune.devices import device_name
 from vacetune.files import digest, file_digest
 from vacetune.ranks import Ranks
 
@@ -37,7 +38,7 @@ def packages() -> dict[str, str]:
 def hardware(ranks: Ranks) -> dict[str, Any]:
     on_gpu = ranks.device.type == "cuda"
     return {
-        "device": torch.cuda.get_device_name(ranks.device) if on_gpu else "cpu",
+        "device": device_name(ranks.device),
         "cuda": torch.version.cuda if on_gpu else None,
         "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
         "threads": torch.get_num_threads(),

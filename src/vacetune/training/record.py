@@ -17,7 +17,7 @@ OPERATIONAL = (
     "logger", "checkpoint", "validation", "sampling", "cache.dir", "cache.enabled",
     "data.root", "data.on_error", "model.path", "model.revision", "model.default_batch_size", "adapter.init",
     "trainer.micro_batch_size", "trainer.workers", "trainer.log_every", "trainer.compile", "trainer.attention",
-    "trainer.fold_text", "trainer.sharding", "trainer.timeout_minutes", "optim.fused",
+    "trainer.fold_text", "trainer.sharding", "trainer.timeout_minutes", "trainer.device", "optim.fused",
     "memory.recompute", "memory.budget_gb", "memory.stream_blocks", "memory.offload_activations",
 )  # fmt: skip
 

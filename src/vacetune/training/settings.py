@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from vacetune.devices import DeviceChoice
 from vacetune.settings import Probability, Settings
 from vacetune.wan.settings import Attention
 
@@ -23,6 +24,7 @@ class Trainer(Settings):
     fold_text: bool | None
     sharding: Literal["auto", "none", "fsdp"]
     timeout_minutes: PositiveFloat
+    device: DeviceChoice
 
     @model_validator(mode="after")
     def _options_fit_together(self) -> Self:
