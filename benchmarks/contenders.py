@@ -16,8 +16,8 @@ from PIL import Image
 from benchmarks.models import CAPTION, Models, our_state, random_batch
 from vacetune.data.types import Plates, Shape
 from vacetune.training.step import train_step
-from vacetune.wan.encoders import TextEncoder, VideoEncoder
-from vacetune.wan.folder import TOKENIZER, ModelFolder
+from vacetune.wan.encoders import VAE_NAMES
+from vacetune.wan.folder import TOKENIZER
 from vacetune.wan.settings import MINI_FOLDER
 from vacetune.wan.weights import fill
 
@@ -33,11 +33,18 @@ def _plates(shape: Shape) -> Plates:
     return Plates(target, control, (target[0],), None, None, CAPTION, shape.frames)
 
 
+def _stock_encoder(models: Models, part: str) -> Any:
+    weights = models.weights(part)
+    module = weights.empty_module(*VAE_NAMES if part == "vae" else ["wan_video_text_encoder"])
+    fill(module.model if part == "vae" else module, weights, models.device, torch.bfloat16)
+    return module
+
+
 def _stock_encoding(
     models: Models, shape: Shape, pipe: WanVideoPipeline, offload: bool
 ) -> Callable[[], dict[str, Any]]:
     """What DiffSynth's Wan training script does to a sample before its loss. Reading the files is not counted."""
-    pipe.vae, pipe.text_encoder = models.encoder("wan_video_vae"), models.encoder("wan_video_text_encoder")
+    pipe.vae, pipe.text_encoder = _stock_encoder(models, "vae"), _stock_encoder(models, "text_encoder")
     pipe.tokenizer = HuggingfaceTokenizer(str(MINI_FOLDER / TOKENIZER), seq_len=512, clean="whitespace")
     pipe.scheduler.set_timesteps(1000, training=True)
     plates = _plates(shape)
@@ -105,7 +112,5 @@ def stock_fill(models: Models, shape: Shape) -> Contender:
 
 def our_fill(models: Models, shape: Shape) -> Contender:
     """One clip variant and its caption."""
-    where = ModelFolder(MINI_FOLDER), models.device, torch.bfloat16, ""
-    vae, text, plates = VideoEncoder(*where), TextEncoder(*where), _plates(shape)
-    vae.module, text.module = models.encoder("wan_video_vae"), models.encoder("wan_video_text_encoder")
+    vae, text, plates = models.vae(), models.text_encoder(), _plates(shape)
     return Contender(lambda: (vae.encode(plates), text.encode(CAPTION)))

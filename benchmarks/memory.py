@@ -11,13 +11,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.gpu_check import MEMORY_CASES
-from benchmarks.models import RECIPE_LORA, Models, RandomWeights, our_state, random_batch
+from benchmarks.models import RECIPE_LORA, Models, our_state, random_batch
 from benchmarks.step import parse_shape
 from vacetune import console
 from vacetune.data.types import Shape
 from vacetune.wan import denoiser, loading
 from vacetune.wan.memory import GB, HEADROOM, Recomputation
 from vacetune.wan.objective import schedule, training_loss
+from vacetune.wan.random_weights import RandomWeights
 from vacetune.wan.settings import Adapter
 
 

@@ -1,54 +1,30 @@
 """Full-size models with weights from a folder, or with random ones made on the device."""
 
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from diffsynth.configs import MODEL_CONFIGS
 
 from vacetune.data.types import Shape
-from vacetune.randomness import seed_for
 from vacetune.ranks import Ranks
 from vacetune.training.settings import Optim, Trainer
 from vacetune.training.state import State, set_determinism, tune
 from vacetune.wan.batch import Batch, Latents, Sample
 from vacetune.wan.denoiser import Denoiser
-from vacetune.wan.folder import DENOISER_FILES, ModelFolder
-from vacetune.wan.loading import Storage, load_for_training
+from vacetune.wan.encoders import TextEncoder, VideoEncoder
+from vacetune.wan.folder import TOKENIZER, ModelFolder
+from vacetune.wan.loading import load_for_training
 from vacetune.wan.memory import GB, Footprint, Recomputation, device_budget, tokens_of
-from vacetune.wan.settings import MINI_FOLDER, Adapter, Lora, Memory
-from vacetune.wan.weights import WeightFiles, empty_module, fill
+from vacetune.wan.random_weights import RandomWeights
+from vacetune.wan.settings import MINI_FOLDER, Adapter, Lora, Memory, Model
+from vacetune.wan.storage import Storage
+from vacetune.wan.weights import WeightFiles, Weights
 
-HASHES = {"1.3b": "a61453409b67cd3246cf0c3bebad47ba", "14b": "7a513e1f257a861512b1afd387a8ecd9"}
-ENCODER_HASHES = {
-    "wan_video_vae": "ccc42284ea13e1ad04693284c7a09be6",
-    "wan_video_text_encoder": "9c8818c2cbea55eca56c7b447df170da",
-}
+WIDTHS = {"1.3b": 1536, "14b": 5120}
 RECIPE_LORA = Lora(init=None, rank=32, alpha=32, targets="q,k,v,o,ffn.0,ffn.2")
 CAPTION = "Two robot hands pass a red paper cup above a white table."
-
-
-class RandomWeights(Mapping[str, torch.Tensor]):
-    """The same values each time, scaled so that activations stay finite."""
-
-    def __init__(self, device: torch.device, *modules: torch.nn.Module) -> None:
-        self.device = device
-        self.shapes = {name: weight.shape for module in modules for name, weight in module.named_parameters()}
-
-    def __getitem__(self, name: str) -> torch.Tensor:
-        weight = torch.empty(self.shapes[name], dtype=torch.bfloat16, device=self.device)
-        if weight.ndim == 1 or name.endswith("gamma"):
-            return weight.fill_(not name.endswith("bias"))
-        bound = weight[0].numel() ** -0.5
-        return weight.uniform_(-bound, bound, generator=torch.Generator(self.device).manual_seed(seed_for(name)))
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.shapes)
-
-    def __len__(self) -> int:
-        return len(self.shapes)
 
 
 @dataclass(frozen=True)
@@ -57,32 +33,23 @@ class Models:
     device: torch.device
     folder: Path | None = None
 
-    def denoiser_parts(self) -> tuple[Any, Any, Mapping[str, torch.Tensor]]:
+    def weights(self, part: str) -> Weights:
+        """Of the denoiser, the vae or the text_encoder."""
+        if root := MINI_FOLDER if self.size == "mini" else self.folder:
+            return WeightFiles.of(ModelFolder(Model.model_construct(), root), part)
+        return RandomWeights.published(part, WIDTHS[self.size], self.device)
+
+    def denoiser_parts(self) -> tuple[Any, Any, Weights]:
         """DiffSynth's two modules, still empty, and their weights."""
-        if root := self._root:
-            files = WeightFiles(sorted(root.glob(DENOISER_FILES)), root)
-            return files.empty_module("wan_video_dit"), files.empty_module("wan_video_vace"), files
-        dit, vace = (_registered(HASHES[self.size], name) for name in ("wan_video_dit", "wan_video_vace"))
-        return dit, vace, RandomWeights(self.device, dit, vace)
+        weights = self.weights("denoiser")
+        return weights.empty_module("wan_video_dit"), weights.empty_module("wan_video_vace"), weights
 
-    def encoder(self, name: str) -> Any:
-        if root := self._root:
-            files = WeightFiles([ModelFolder(root).vae if "vae" in name else ModelFolder(root).text_encoder], root)
-            module = files.empty_module(name, *["patch_codec"] * ("vae" in name))
-        else:
-            module, files = _registered(ENCODER_HASHES[name], name), None
-        inner = getattr(module, "model", module)
-        fill(inner, files or RandomWeights(self.device, inner), self.device, torch.bfloat16)
-        return module
+    def vae(self, dtype: torch.dtype = torch.bfloat16) -> VideoEncoder:
+        return VideoEncoder(partial(self.weights, "vae"), Storage(self.device, dtype), "")
 
-    @property
-    def _root(self) -> Path | None:
-        return MINI_FOLDER if self.size == "mini" else self.folder
-
-
-def _registered(hash: str, name: str) -> Any:
-    entry = next(each for each in MODEL_CONFIGS if (each["model_hash"], each["model_name"]) == (hash, name))
-    return empty_module(entry["model_class"], entry.get("extra_kwargs", {}))
+    def text_encoder(self) -> TextEncoder:
+        tokenizer = MINI_FOLDER / TOKENIZER / "tokenizer.json"
+        return TextEncoder(partial(self.weights, "text_encoder"), Storage(self.device, torch.bfloat16), "", tokenizer)
 
 
 def our_state(

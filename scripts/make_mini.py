@@ -30,7 +30,8 @@ from vacetune.wan.encoders import TextEncoder, VideoEncoder
 from vacetune.wan.folder import ARCHITECTURES, TEXT_ENCODER, TOKENIZER, VAE, ModelFolder
 from vacetune.wan.objective import squared_errors
 from vacetune.wan.patch_codec import CHANNELS, blocks_of
-from vacetune.wan.settings import MINI_FOLDER
+from vacetune.wan.settings import MINI_FOLDER, Model
+from vacetune.wan.storage import Storage
 from vacetune.wan.weights import layout_hash
 
 # Far from the demo's own seed, so that the default run meets only new scenes.
@@ -130,8 +131,8 @@ def main(root: Path) -> None:
     ]
     (root / ARCHITECTURES).write_text(json.dumps(entries, indent=2) + "\n")
 
-    where = ModelFolder(root), torch.device("cpu"), torch.float32, ""
-    vae, text = VideoEncoder(*where), TextEncoder(*where)
+    where = ModelFolder(Model.model_construct(), root), Storage(torch.device("cpu"), torch.float32)
+    vae, text = VideoEncoder.of(*where), TextEncoder.of(*where)
     blank = vae.encode_blank(FRAMES, TRAIN_SIZE)
     clips = [(Latents(**blank, **vae.encode(plates)), text.encode(plates.caption)["text"]) for plates, _ in rendered]
     pretrain(denoiser, clips, text.encode("")["text"])

@@ -8,6 +8,14 @@ width: 144
 dtype: float32
 max_frames: 5
 default_batch_size: 8
+wan_precision: false  # keep the residual stream, modulation, time embedding, head and VAE in fp32, as Wan's own code does
+
+# Files or folders that replace one part of the model.
+denoiser_path: null
+vace_path: null  # a VACE module that is stored apart from its base model
+text_encoder_path: null
+vae_path: null
+tokenizer_path: null
 
 # The defaults that this model gives to other sections.
 preset:

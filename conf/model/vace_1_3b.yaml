@@ -7,6 +7,14 @@ width: 1536
 dtype: bfloat16
 max_frames: 81
 default_batch_size: 4
+wan_precision: false  # keep the residual stream, modulation, time embedding, head and VAE in fp32, as Wan's own code does
+
+# Files or folders that replace one part of the model.
+denoiser_path: null
+vace_path: null  # a VACE module that is stored apart from its base model
+text_encoder_path: null
+vae_path: null
+tokenizer_path: null
 
 # The defaults that this model gives to other sections.
 preset:

@@ -13,6 +13,12 @@ ADAPTER_VERSION = 1
 # Each config key that came after the first release, with the value under which a run behaves as it did without it.
 ADDED_KEYS: Mapping[str, Any] = {
     "trainer.device": "auto",
+    "model.wan_precision": False,
+    "model.denoiser_path": None,
+    "model.vace_path": None,
+    "model.text_encoder_path": None,
+    "model.vae_path": None,
+    "model.tokenizer_path": None,
 }
 # The former `_target_` of each class that has moved, and its present one. Users' YAML files may hold the former too.
 MOVED_CLASSES: Mapping[str, str] = {}

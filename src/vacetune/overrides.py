@@ -18,6 +18,7 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1
 GROUPS = ("data", "control", "frames", "size", "letterbox", "augment", "model", "adapter", "logger", "experiment")
 _PATHS = {
     "data.root", "model.path", "cache.dir", "adapter.init", "bundle.reference", "hydra.run.dir", "hydra.sweep.dir",
+    "model.denoiser_path", "model.vace_path", "model.text_encoder_path", "model.vae_path", "model.tokenizer_path",
     "resume", "run", "partner", "out", "rgb", "depth", "seg", "mask", "normal",
 }  # fmt: skip
 _TEXTS = {

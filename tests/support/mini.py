@@ -7,15 +7,16 @@ from vacetune.data.types import Plates
 from vacetune.wan.batch import Latents, Sample
 from vacetune.wan.encoders import TextEncoder, VideoEncoder
 from vacetune.wan.folder import ModelFolder
-from vacetune.wan.loading import Storage, empty_denoiser, load_for_training
-from vacetune.wan.settings import MINI_FOLDER, Lora
+from vacetune.wan.loading import empty_denoiser, load_for_training
+from vacetune.wan.settings import MINI_FOLDER, Lora, Model
+from vacetune.wan.storage import Storage
 from vacetune.wan.weights import WeightFiles
 
 CPU = torch.device("cpu")
 FP32 = Storage(CPU, torch.float32)
 LORA = Lora(init=None, rank=4, alpha=8, targets="q,k,v,o,ffn.0,ffn.2")
-VAE = VideoEncoder(ModelFolder(MINI_FOLDER), CPU, torch.float32, "")
-TEXT = TextEncoder(ModelFolder(MINI_FOLDER), CPU, torch.float32, "")
+FOLDER = ModelFolder(Model.model_construct(), MINI_FOLDER)
+VAE, TEXT = VideoEncoder.of(FOLDER, FP32), TextEncoder.of(FOLDER, FP32)
 
 
 def files():

@@ -18,8 +18,9 @@ from vacetune.commands import base_model, trainee
 from vacetune.ranks import Ranks
 from vacetune.wan import encoders
 from vacetune.wan.folder import ModelFolder
-from vacetune.wan.loading import Storage, empty_denoiser, load_for_training
+from vacetune.wan.loading import empty_denoiser, load_for_training
 from vacetune.wan.settings import MINI_FOLDER
+from vacetune.wan.storage import Storage
 
 DENOISER, TEXT_ENCODER = "diffusion_pytorch_model", "models_t5_umt5-xxl-enc-bf16"
 
@@ -63,7 +64,7 @@ def test_the_real_vae_class_and_fp32_shards_train_in_bf16_with_no_encoder_left(f
 
     plates, pipe = mini.random_plates(frames=5, size=(16, 32), masked=True), stock_pipeline()
     pipe.vae = vae.float()
-    ours = mini.latents_of(plates, encoders.VideoEncoder(ModelFolder(folder), mini.CPU, torch.float32, ""))
+    ours = mini.latents_of(plates, encoders.VideoEncoder.of(ModelFolder(mini.FOLDER.model, folder), mini.FP32))
     theirs = stock_inputs(pipe, plates)
     torch.testing.assert_close(ours.clean()[None], theirs["input_latents"])
     torch.testing.assert_close(ours.context()[None], theirs["vace_context"])

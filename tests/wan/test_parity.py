@@ -13,9 +13,9 @@ from peft import LoraConfig, inject_adapter_in_model
 from tests.support import mini
 from tests.support.stock import stock_inputs, stock_pipeline
 from vacetune.wan.batch import Batch
-from vacetune.wan.loading import Storage
 from vacetune.wan.objective import training_loss
 from vacetune.wan.settings import Full
+from vacetune.wan.storage import Storage
 
 DEVICE = torch.device(os.environ.get("VACETUNE_TEST_DEVICE", "cpu"))
 TOLERANCE = {torch.float32: 1e-4 if DEVICE.type == "cpu" else 5e-3, torch.bfloat16: 4e-2}
@@ -68,9 +68,9 @@ def stock_step(full):
     return batch, loss.item(), mini.gradients(pipe.vace)
 
 
-def errors_against_stock(dtype, full=False, fold=False, fp8=False, stream=False, **block_options):
+def errors_against_stock(dtype, full=False, fold=False, fp8=False, stream=False, wan=False, **block_options):
     batch, their_loss, their_gradients = stock_step(full)
-    model = mini.denoiser(Full(init=None) if full else mini.LORA, Storage(DEVICE, dtype, fp8, stream))
+    model = mini.denoiser(Full(init=None) if full else mini.LORA, Storage(DEVICE, dtype, fp8, stream, wan))
     model.folds_text = fold
     for block in model.all_blocks:
         vars(block).update(block_options)
@@ -88,6 +88,8 @@ PATHS = {
     "selective recompute": {"recompute": "selective"},
     "full recompute": {"recompute": "full", "fold": True},
     "streamed and offloaded": {"recompute": "full", "stream": True, "offloads_input": True},
+    "Wan's precision": {"wan": True},
+    "Wan's precision, whole branch": {"wan": True, "full": True, "recompute": "selective"},
     "math attention": {"attention": "math"},
 }
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from threading import Lock
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -17,22 +17,24 @@ from vacetune.ranks import Ranks
 from vacetune.threads import ahead, cores
 
 # Raise it when the same Plates or caption would be encoded to other parts.
-ENCODING_VERSION = 1
+ENCODING_VERSION = 2
 Item = TypeVar("Item")
 
 
 class Encoder(Protocol):
-    @property
-    def identity(self) -> list[str]: ...
-
     def release(self) -> None: ...
 
 
 class EncodesText(Encoder, Protocol):
+    @property
+    def identity(self) -> list[Any]: ...
+
     def encode(self, caption: str) -> Parts: ...
 
 
 class EncodesVideo(Encoder, Protocol):
+    def identity_at(self, frames: int, size: Size) -> list[Any]: ...
+
     def encode(self, plates: Plates) -> Parts: ...
 
     def encode_blank(self, frames: int, size: Size) -> Parts: ...
@@ -129,10 +131,12 @@ class Encodings:
         return self.video.encode_blank(len(recipe.indices), recipe.view.size)
 
     def _clip_key(self, recipe: Recipe) -> str:
-        return digest([ENCODING_VERSION, "clip", self.video.identity, self.dataset.key(recipe)])
+        encoder = self.video.identity_at(len(recipe.indices), recipe.view.size)
+        return digest([ENCODING_VERSION, "clip", encoder, self.dataset.key(recipe)])
 
     def _blank_key(self, recipe: Recipe) -> str:
-        return digest([ENCODING_VERSION, "blank", self.video.identity, len(recipe.indices), recipe.view.size])
+        shape = len(recipe.indices), recipe.view.size
+        return digest([ENCODING_VERSION, "blank", self.video.identity_at(*shape), *shape])
 
     def _text_key(self, caption: str) -> str:
         return digest([ENCODING_VERSION, "text", self.text.identity, caption])

@@ -10,7 +10,7 @@ import torch
 from vacetune.cache.encodings import Encodings
 from vacetune.cache.store import Store
 from vacetune.config import Run
-from vacetune.console import counted, say
+from vacetune.console import counted, say, warn
 from vacetune.data.dataset import PlateDataset
 from vacetune.data.recipe import Recipe
 from vacetune.errors import UserError
@@ -20,7 +20,8 @@ from vacetune.ranks import Ranks
 from vacetune.training.state import set_determinism
 from vacetune.wan.encoders import VAE_NAMES, TextEncoder, VideoEncoder
 from vacetune.wan.folder import ModelFolder
-from vacetune.wan.loading import Storage, denoiser_files
+from vacetune.wan.loading import denoiser_files
+from vacetune.wan.storage import Storage
 from vacetune.wan.weights import WeightFiles
 
 
@@ -38,19 +39,19 @@ class BaseModel:
         """Checks every weight file, and loads none."""
         set_determinism(run.trainer.deterministic)
         folder = model_folder(run, ranks)
-        denoiser_files(folder, run.model)
-        WeightFiles([folder.vae], folder.root).architecture(*VAE_NAMES)
-        WeightFiles([folder.text_encoder], folder.root).architecture("wan_video_text_encoder")
-        digests = ranks.first(lambda: folder.digests(run.model, Memo(run.cache.dir)))
-        where = folder, ranks.device, getattr(torch, run.model.dtype)
-        vae, text = VideoEncoder(*where, digests["vae"]), TextEncoder(*where, digests["text_encoder"])
+        parts = [WeightFiles.of(folder, "vae"), WeightFiles.of(folder, "text_encoder")]
+        require_known_weights(denoiser_files(folder, run.model), *parts)
+        digests = ranks.first(lambda: folder.digests(Memo(run.cache.dir)))
+        storage = Storage.of(run.model, run.memory, ranks.device)
+        vae = VideoEncoder.of(folder, storage, digests["vae"])
+        text = TextEncoder.of(folder, storage, digests["text_encoder"])
         # Without the cache, captions are still encoded beforehand, into the job's own folder.
         store = Store(run.cache.dir if run.cache.enabled else job_folder / ".text")
         return cls(run, ranks, folder, digests, vae, Encodings(store, dataset, vae, text, run.cache.enabled))
 
     @property
     def storage(self) -> Storage:
-        return Storage(self.ranks.device, self.vae.dtype, self.run.memory.fp8, self.run.memory.stream_blocks)
+        return self.vae.storage
 
     @property
     def scorer(self) -> Scorer:
@@ -73,6 +74,16 @@ class BaseModel:
                 f"Cache: {clips} ({filled.new_clips} new) and {texts} ({filled.new_captions} new) "
                 f"in {self.run.cache.dir}"
             )
+
+
+def require_known_weights(denoiser: WeightFiles, vae: WeightFiles, text_encoder: WeightFiles) -> None:
+    vae.architecture(*VAE_NAMES)
+    text_encoder.architecture("wan_video_text_encoder")
+    for path in sorted(denoiser.fp8_files | vae.fp8_files | text_encoder.fp8_files):
+        warn(
+            f"{path} is quantised to fp8 without scales, so its weights are coarser than the published ones. "
+            "The bf16, fp16 or fp32 file is exact."
+        )
 
 
 def model_folder(run: Run, ranks: Ranks) -> ModelFolder:

@@ -42,7 +42,7 @@ def run(job: Job) -> None:
 
     if format == "merged" or (format == "comfyui" and not lead.learned.layers):
         folder = model_folder(settings, Ranks())
-        require_base(folder.digests(settings.model, Memo(settings.cache.dir)), lead)
+        require_base(folder.digests(Memo(settings.cache.dir)), lead)
         if format == "merged":
             models = [(model, experts.get(getattr(model, "expert", None))) for model in settings.model.experts]
             export_merged([(model, trained.learned) for model, trained in models if trained], folder, out)

@@ -1,5 +1,6 @@
 """`vacetune train`: the quick checks, before anything heavy is imported."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,7 +43,9 @@ def run(job: Job, replayed: Record | None = None) -> float | None:
 def _require_one_config(run: Run, ranks: Ranks) -> None:
     first, *others = ranks.gather(run.as_config())
     for rank, config in enumerate(others, 1):
-        if lines := [f"  {line}" for key, line in differences(first, config) if key != "model.path"]:
+        if lines := [
+            f"  {line}" for key, line in differences(first, config) if not re.fullmatch(r"model\.\w*path", key)
+        ]:
             advice = "Start every rank with the same command. A random sweeper needs a seed."
             raise UserError("\n".join([f"The config differs between rank 0 and rank {rank}:", *lines, advice]))
 

@@ -38,7 +38,7 @@ def load_state(
         torch.cuda.reset_peak_memory_stats(ranks.device)
     budget = min(ranks.gather(device_budget(ranks.device, ranks.count)))
     files, sharded = denoiser_files(base.folder, run.model), _is_sharded(run, ranks)
-    shard = sharder(ranks, base.storage.dtype, isinstance(run.adapter, Full)) if sharded else lambda unit: None
+    shard = sharder(ranks, base.storage, isinstance(run.adapter, Full)) if sharded else lambda unit: None
     denoiser = load_for_training(empty_denoiser(files), files, base.storage, run.adapter, run.seed, start, shard)
     shard(denoiser)
     # Loading a large model from a slow disk may take one rank longer than a step's collectives would wait.

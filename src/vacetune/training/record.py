@@ -16,6 +16,7 @@ MAX_RECORD_BYTES = 2**30
 OPERATIONAL = (
     "logger", "checkpoint", "validation", "sampling", "cache.dir", "cache.enabled",
     "data.root", "data.on_error", "model.path", "model.revision", "model.default_batch_size", "adapter.init",
+    "model.denoiser_path", "model.vace_path", "model.text_encoder_path", "model.vae_path", "model.tokenizer_path",
     "trainer.micro_batch_size", "trainer.workers", "trainer.log_every", "trainer.compile", "trainer.attention",
     "trainer.fold_text", "trainer.sharding", "trainer.timeout_minutes", "trainer.device", "optim.fused",
     "memory.recompute", "memory.budget_gb", "memory.stream_blocks", "memory.offload_activations",

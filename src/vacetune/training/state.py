@@ -1,6 +1,7 @@
 """The model and optimizer of a run, set up for this rank."""
 
 import os
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +14,7 @@ from vacetune.training.settings import Optim, Trainer
 from vacetune.wan.block import Block
 from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.memory import Recomputation
+from vacetune.wan.storage import Storage
 
 
 @dataclass
@@ -56,22 +58,25 @@ def tune(
         block.attention, block.compiled = trainer.attention, trainer.compile
 
 
-def sharder(ranks: Ranks, dtype: torch.dtype, shards_trainable: bool) -> Callable[[nn.Module], None]:
+def sharder(ranks: Ranks, storage: Storage, shards_trainable: bool) -> Callable[[nn.Module], None]:
     """FSDP2 for each block, and last for the denoiser. LoRA's few weights stay whole on every rank."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+    # A block's outputs are views, which nothing changes in place.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module")
     mesh = init_device_mesh(ranks.device.type, (ranks.count,))
-    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    policy = MixedPrecisionPolicy(
+        param_dtype=storage.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
+    )
+
+    def is_sharded(weight: nn.Parameter, unit: nn.Module) -> bool:
+        # FSDP would round the few frozen weights that `model.wan_precision` keeps in fp32.
+        return shards_trainable if weight.requires_grad else isinstance(unit, Block) and weight.dtype == storage.dtype
 
     def shard(unit: nn.Module) -> None:
-        whole = {
-            weight
-            for weight in unit.parameters()
-            if not hasattr(weight, "to_local")
-            and not (shards_trainable if weight.requires_grad else isinstance(unit, Block))
-        }
         if isinstance(unit, Block | Denoiser):
+            whole = {each for each in unit.parameters() if not hasattr(each, "to_local") and not is_sharded(each, unit)}
             fully_shard(unit, mesh=mesh, mp_policy=policy, ignored_params=whole)
 
     return shard

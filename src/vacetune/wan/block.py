@@ -47,24 +47,25 @@ class Block(nn.Module):
         self, x: Tensor, main: Tensor | None, text: Tensor, text_bias: Tensor | None, time: Tensor, rope: Tensor
     ) -> tuple[Tensor, ...]:
         """The output, and a VACE block's hint. Only the first VACE block gets `main`, the denoiser's own tokens."""
+        dtype = text.dtype  # of the matrix products; the residual stream `x` may be wider
         if main is not None:
-            x = linear(self.before_proj, x) + main
+            x = linear(self.before_proj, x.to(dtype)) + main
         shift1, scale1, gate1, shift2, scale2, gate2 = (like(self.modulation, x) + time).chunk(6, dim=1)
 
-        own, h = self.self_attn, torch.addcmul(shift1, layer_norm(self.norm1, x), 1 + scale1)
+        own, h = self.self_attn, torch.addcmul(shift1, layer_norm(self.norm1, x), 1 + scale1).to(dtype)
         q, k = (
             rotate(rms_norm(own.norm_q, linear(own.q, h)), rope),
             rotate(rms_norm(own.norm_k, linear(own.k, h)), rope),
         )
         x = torch.addcmul(x, gate1, linear(own.o, attend(q, k, linear(own.v, h), own.num_heads, self.attention)))
 
-        cross, h = self.cross_attn, layer_norm(self.norm3, x)
+        cross, h = self.cross_attn, layer_norm(self.norm3, x).to(dtype)
         q, k = rms_norm(cross.norm_q, linear(cross.q, h)), rms_norm(cross.norm_k, linear(cross.k, text))
         x = x + linear(cross.o, attend(q, k, linear(cross.v, text), cross.num_heads, self.attention, text_bias))
 
-        h = torch.addcmul(shift2, layer_norm(self.norm2, x), 1 + scale2)
+        h = torch.addcmul(shift2, layer_norm(self.norm2, x), 1 + scale2).to(dtype)
         x = torch.addcmul(x, gate2, linear(self.ffn[2], functional.gelu(linear(self.ffn[0], h), approximate="tanh")))
-        return (x, linear(self.after_proj, x)) if hasattr(self, "after_proj") else (x,)
+        return (x, linear(self.after_proj, x.to(dtype))) if hasattr(self, "after_proj") else (x,)
 
 
 def _keep_self_attention(context: Any, operation: Any, *inputs: Any, **options: Any) -> CheckpointPolicy:

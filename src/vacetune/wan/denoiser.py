@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from vacetune.wan.block import Block
-from vacetune.wan.operations import like
+from vacetune.wan.operations import like, linear
 from vacetune.wan.settings import TEXT_TOKENS
 
 
@@ -28,11 +28,31 @@ class Patches(nn.Module):
         return functional.linear(patches, like(self.weight, video).flatten(1), like(self.bias, video))
 
 
+class Linear(nn.Module):
+    """An `nn.Linear` that computes in its input's dtype."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        self.weight, self.bias, self.in_features = layer.weight, layer.bias, layer.in_features
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(self, x)
+
+
+def _following_its_input(module: Any) -> Any:
+    for name, child in module.named_children():
+        if isinstance(child, nn.Linear):
+            module.add_module(name, Linear(child))
+    return module
+
+
 class Denoiser(nn.Module):
     def __init__(self, dit: Any, vace: Any) -> None:
         super().__init__()
-        self.patch_embedding, self.text_embedding = Patches(dit.patch_embedding), dit.text_embedding
-        self.time_embedding, self.time_projection, self.head = dit.time_embedding, dit.time_projection, dit.head
+        self.patch_embedding = Patches(dit.patch_embedding)
+        self.text_embedding, self.time_embedding, self.time_projection, self.head = map(
+            _following_its_input, (dit.text_embedding, dit.time_embedding, dit.time_projection, dit.head)
+        )
         self.blocks = nn.ModuleList(map(Block, dit.blocks))
         self.vace_patch_embedding = Patches(vace.vace_patch_embedding)
         self.vace_blocks = nn.ModuleList(map(Block, vace.vace_blocks))
@@ -42,6 +62,7 @@ class Denoiser(nn.Module):
         self.head_width: int = dit.blocks[0].self_attn.head_dim
         self.time_width: int = dit.freq_dim
         self.folds_text = False
+        self.compute_dtype = self.residual_dtype = torch.float32
 
     @property
     def all_blocks(self) -> list[Block]:
@@ -49,15 +70,16 @@ class Denoiser(nn.Module):
 
     def forward(self, noisy: Tensor, timesteps: Tensor, text: Tensor, context: Tensor) -> Tensor:
         """The predicted velocity. Timesteps stay fp32: bf16 can tell only 294 of the 1,000 apart."""
-        dtype, (frames, rows, columns) = self.head.head.weight.dtype, noisy.shape[2:]
+        dtype, residual, (frames, rows, columns) = self.compute_dtype, self.residual_dtype, noisy.shape[2:]
         grid = frames, rows // 2, columns // 2
-        time = self.time_embedding(sinusoidal_embedding_1d(self.time_width, timesteps.float()).to(dtype))
+        time = self.time_embedding(sinusoidal_embedding_1d(self.time_width, timesteps.float()).to(residual))
         shared = (
             *self._embedded_text(text.to(dtype)),
             self.time_projection(time).unflatten(1, (6, self.width)),
             _rope(self.head_width, grid, noisy.device),
         )
-        x, control = self.patch_embedding(noisy.to(dtype)), self.vace_patch_embedding(context.to(dtype))
+        x = self.patch_embedding(noisy.to(dtype)).to(residual)
+        control = self.vace_patch_embedding(context.to(dtype)).to(residual)
         for index, block in enumerate(self.blocks):
             hint = None
             # Each hint is made just before its use, so that no more than one is alive.

@@ -1,66 +1,129 @@
 """The text encoder and the VAE. Each loads on first use, so that a full cache never loads them."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from einops import rearrange
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
+from vacetune.console import say
 from vacetune.data.types import Plates, Size
 from vacetune.wan.folder import ModelFolder
-from vacetune.wan.settings import TEXT_TOKENS
-from vacetune.wan.weights import WeightFiles, fill
+from vacetune.wan.memory import HEADROOM
+from vacetune.wan.storage import Storage
+from vacetune.wan.tokens import load_tokenizer
+from vacetune.wan.vae_tiles import LATENT_PIXELS, Direction, Tiling, tiled, tiling_that_fits, vae_bytes
+from vacetune.wan.weights import WeightFiles, Weights, fill
 
 VAE_NAMES = ("wan_video_vae", "patch_codec")
 
 
 @dataclass
 class _Encoder:
-    folder: ModelFolder
-    device: torch.device
-    dtype: torch.dtype
+    open_weights: Callable[[], Weights]
+    storage: Storage
     weights_digest: str
-
-    @property
-    def identity(self) -> list[str]:
-        return [self.weights_digest, str(self.dtype), self.device.type]
 
     def release(self) -> None:
         self.__dict__.pop("module", None)
         torch.cuda.empty_cache()
 
+    def _identity(self, compute_dtype: torch.dtype) -> list[Any]:
+        return [self.weights_digest, str(self.storage.dtype), str(compute_dtype), self.storage.device.type]
 
+
+@dataclass
 class TextEncoder(_Encoder):
+    tokenizer_file: Path
+
+    @classmethod
+    def of(cls, folder: ModelFolder, storage: Storage, weights_digest: str = "") -> "TextEncoder":
+        weights = partial(WeightFiles.of, folder, "text_encoder")
+        return cls(weights, storage, weights_digest, folder.files("tokenizer")[0])
+
+    @property
+    def identity(self) -> list[Any]:
+        """All that decides a caption's encoding, but for the caption."""
+        return self._identity(self.storage.compute_dtype)
+
     @cached_property
     def module(self) -> Any:
-        weights = WeightFiles([self.folder.text_encoder], self.folder.root)
+        weights = self.open_weights()
         encoder = weights.empty_module("wan_video_text_encoder")
-        fill(encoder, weights, self.device, self.dtype)
+        fill(encoder, weights, self.storage.device, self.storage.dtype)
+        if self.storage.compute_dtype != self.storage.dtype:
+            _compute_in_fp32(encoder)
         return encoder
 
     @cached_property
-    def _tokenizer(self) -> Any:
-        from diffsynth.models.wan_video_text_encoder import HuggingfaceTokenizer
-
-        return HuggingfaceTokenizer(str(self.folder.tokenizer), seq_len=TEXT_TOKENS, clean="whitespace")
+    def _tokenize(self) -> Callable[[str], list[int]]:
+        return load_tokenizer(self.tokenizer_file)
 
     @torch.no_grad()
     def encode(self, caption: str) -> dict[str, Tensor]:
         """Tokens x width. Padding is masked in the encoder and zeroed after it, so it is not computed at all."""
-        ids = self._tokenizer(caption, add_special_tokens=True, padding=False)
-        return {"text": self.module(ids.to(self.device))[0].cpu()}
+        ids = torch.tensor([self._tokenize(caption)], device=self.storage.device)
+        return {"text": self.module(ids)[0].to("cpu", self.storage.dtype)}
 
 
+def _compute_in_fp32(encoder: Any) -> None:
+    """Each block is widened only while it runs, because the whole text encoder takes 23 GB in fp32."""
+    dtype = encoder.token_embedding.weight.dtype
+
+    def widen(block: nn.Module, *_: Any) -> None:
+        block.float()
+
+    def narrow(block: nn.Module, *_: Any) -> None:
+        block.to(dtype)
+
+    encoder.token_embedding.register_forward_hook(lambda module, inputs, output: output.float())
+    for block in (*encoder.blocks, encoder.norm):
+        block.register_forward_pre_hook(widen)
+        block.register_forward_hook(narrow)
+
+
+@dataclass
 class VideoEncoder(_Encoder):
+    """The VAE. It works on tiles only where a whole frame would not fit the device."""
+
+    # The bytes that each direction may take, beside whatever else is on the device at the time.
+    encode_room: float = math.inf
+    decode_room: float = math.inf
+
+    def __post_init__(self) -> None:
+        if self.storage.device.type == "cuda":
+            # From the card's size and not from what is free, so that one card always gives the same latents.
+            card = torch.cuda.get_device_properties(self.storage.device)
+            self.encode_room = self.decode_room = HEADROOM * card.total_memory
+
+    @classmethod
+    def of(cls, folder: ModelFolder, storage: Storage, weights_digest: str = "") -> "VideoEncoder":
+        return cls(partial(WeightFiles.of, folder, "vae"), storage, weights_digest)
+
+    def identity_at(self, frames: int, size: Size) -> list[Any]:
+        """All that decides the encoding of a video of that shape, but for its pixels."""
+        return [*self._identity(self.storage.residual_dtype), self.tiling("encode", frames, size)]
+
+    def tiling(self, direction: Direction, frames: int, size: Size) -> Tiling:
+        room = self.encode_room if direction == "encode" else self.decode_room
+        return tiling_that_fits(direction, frames, size, self.storage.residual_dtype, room)
+
+    def peak_bytes(self, direction: Direction, frames: int, size: Size) -> float:
+        tile = self.tiling(direction, frames, size).tile(size)
+        return vae_bytes(direction, frames, tile, self.storage.residual_dtype)
+
     @cached_property
     def module(self) -> Any:
-        weights = WeightFiles([self.folder.vae], self.folder.root)
+        weights = self.open_weights()
         vae = weights.empty_module(*VAE_NAMES)
-        fill(vae.model, weights, self.device, self.dtype)
+        fill(vae.model, weights, self.storage.device, self.storage.residual_dtype)
         return vae
 
     def encode(self, plates: Plates) -> dict[str, Tensor]:
@@ -86,14 +149,36 @@ class VideoEncoder(_Encoder):
         """With no mask nothing is kept, and VACE expects the encoding of a mid-grey clip there, not zeros."""
         return {"kept": self._latent(torch.zeros(3, frames, *size))}
 
-    @torch.no_grad()
     def decode(self, latents: Tensor) -> np.ndarray:
-        video = self.module.decode(latents[None].to(self.dtype), device=self.device)[0]
-        return rearrange(((video.float() + 1) * 127.5).round().to("cpu", torch.uint8), "c t h w -> t h w c").numpy()
+        """From 16 x T x H x W latents to frames x height x width x 3 uint8."""
+        frames, size = 4 * latents.shape[1] - 3, Size(*(LATENT_PIXELS * side for side in latents.shape[2:]))
+        while True:
+            tiling = self.tiling("decode", frames, size)
+            try:
+                video = tiled("decode", partial(self._run, "decode"), latents, tiling)
+                break
+            except torch.OutOfMemoryError:
+                # cuDNN's workspaces can't be foretold, and a finished sample is too dear to lose.
+                self.decode_room = self.peak_bytes("decode", frames, size) / 2
+                if self.tiling("decode", frames, size) == tiling:
+                    raise
+                say("The VAE ran out of memory, so it decodes in smaller tiles.")
+        return rearrange(video.float().add_(1).mul_(127.5).round_().to(torch.uint8), "c t h w -> t h w c").numpy()
+
+    def _latent(self, video: Tensor) -> Tensor:
+        tiling = self.tiling("encode", video.shape[1], Size(*video.shape[2:]))
+        return tiled("encode", partial(self._run, "encode"), video, tiling).to(self.storage.dtype).contiguous()
 
     @torch.no_grad()
-    def _latent(self, video: Tensor) -> Tensor:
-        return self.module.encode([video.to(self.dtype)], device=self.device)[0].cpu().contiguous()
+    def _run(self, direction: Direction, video: Tensor) -> Tensor:
+        """One C x T x H x W video or latent, from the host and back to it."""
+        try:
+            run = getattr(self.module, direction)
+            return run(video.to(self.storage.residual_dtype)[None], device=self.storage.device)[0].cpu()
+        finally:
+            # DiffSynth leaves the features of the last frames on the device: 1.4 GB at 480p.
+            if hasattr(self.module.model, "clear_cache"):
+                self.module.model.clear_cache()
 
 
 def _signed(frames: np.ndarray) -> Tensor:

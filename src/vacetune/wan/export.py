@@ -1,16 +1,16 @@
 """Writing what was learned in the form that each runtime loads."""
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from vacetune.files import published, scratch_beside, visible
+from vacetune.files import published, scratch_beside, visible, write_json
 from vacetune.tensors import save_tensors
 from vacetune.wan.adapter_file import Learned
-from vacetune.wan.folder import ModelFolder
+from vacetune.wan.folder import ARCHITECTURES, TEXT_ENCODER, TOKENIZER, VAE, ModelFolder
 from vacetune.wan.loading import denoiser_files
 from vacetune.wan.settings import Model
 from vacetune.wan.spellings import Runtime, spelled_for
@@ -34,22 +34,52 @@ def export_single_file(
         save_tensors(scratch, _merged(learned, files, files, getattr(torch, model.dtype)), metadata)
 
 
-def export_merged(results: Iterable[tuple[Model, Learned]], folder: ModelFolder, out: Path) -> None:
-    """A copy of the model's folder in which the denoiser's shards have learned. It appears whole or not at all."""
-    scratch, rewritten = scratch_beside(out), set()
+def export_merged(results: Sequence[tuple[Model, Learned]], folder: ModelFolder, out: Path) -> None:
+    """The model's folder in the published layout, with what was learned merged in. It appears whole or not at all."""
+    scratch = scratch_beside(out)
     try:
         for model, learned in results:
-            files = denoiser_files(folder, model)
-            learned.require_fit(files.shapes)
-            for shard in files.paths:
-                copy = scratch / shard.relative_to(folder.root)
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                save_tensors(copy, _merged(learned, files, WeightFiles([shard]), None), {"format": "pt"})
-                rewritten.add(shard)
-        _copy_rest(folder.root, scratch, rewritten | {out, scratch})
+            learned.require_fit(denoiser_files(folder, model).shapes)
+        if folder.root and folder.is_published_layout:
+            _copy_merged(results, folder, folder.root, scratch, out)
+        else:
+            _assemble(dict(results), folder, scratch)
         scratch.rename(out)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _copy_merged(
+    results: Sequence[tuple[Model, Learned]], folder: ModelFolder, root: Path, scratch: Path, out: Path
+) -> None:
+    rewritten = set()
+    for model, learned in results:
+        files = denoiser_files(folder, model)
+        for shard in files.paths:
+            _save(scratch / shard.relative_to(root), _merged(learned, files, WeightFiles([shard]), None))
+            rewritten.add(shard)
+    _copy_rest(root, scratch, rewritten | {out, scratch})
+
+
+def _assemble(results: Mapping[Model, Learned], folder: ModelFolder, scratch: Path) -> None:
+    """Write every part under its published names, from wherever and in whatever spelling it is stored."""
+    for model in folder.model.experts:
+        files = denoiser_files(folder, model)
+        path = scratch / model.denoiser_folder / "diffusion_pytorch_model.safetensors"
+        _save(path, _merged(results.get(model, Learned({})), files, files, None))
+    if files.own_architectures:
+        write_json(scratch / ARCHITECTURES, files.own_architectures)
+    for part, stem in (("vae", VAE), ("text_encoder", TEXT_ENCODER)):
+        _save(scratch / f"{stem}.safetensors", WeightFiles.of(folder, part))
+    (scratch / TOKENIZER).mkdir(parents=True)
+    for number, path in enumerate(folder.files("tokenizer")):
+        is_whole_tokenizer = number == 0 and path.suffix == ".json"
+        shutil.copyfile(path, scratch / TOKENIZER / ("tokenizer.json" if is_whole_tokenizer else path.name))
+
+
+def _save(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_tensors(path, tensors, {"format": "pt"})
 
 
 def _merged(learned: Learned, files: WeightFiles, names: Iterable[str], dtype: torch.dtype | None) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Finding, downloading and fingerprinting a model's files in the published layout."""
+"""Finding, downloading and fingerprinting a model's files, in the published layout, in diffusers', or one by one."""
 
 import re
 from collections.abc import Iterator
@@ -19,22 +19,36 @@ TOKENIZER = "google/umt5-xxl"
 # Registry entries, in DiffSynth's form, for models that it doesn't know.
 ARCHITECTURES = "architectures.json"
 
+# What a hub repository of either layout holds of each part.
+_HUB_PATTERNS = {
+    "denoiser": [f"{DENOISER_FILES}*", "config.json", "*_noise_model/*", "transformer*/*"],
+    "text_encoder": [f"{TEXT_ENCODER}.*", "text_encoder/*"],
+    "vae": [f"{VAE}.*", "vae/*"],
+    "tokenizer": [f"{TOKENIZER}/*", "tokenizer/*"],
+}
+_NUMBERED_SHARD = re.compile(r"(.*-)\d+(-of-(\d+)\.safetensors)")
+
 
 @dataclass(frozen=True)
 class ModelFolder:
-    root: Path
+    """Where a model's files are. A part that has no path of its own in the config is taken from `root`."""
+
+    model: Model
+    root: Path | None  # None when every part has a path of its own
 
     @classmethod
     def on_disk(cls, model: Model) -> "ModelFolder | None":
-        """The checked folder, or None for a model that comes from the hub."""
-        return cls(model.local_folder).checked(model) if model.local_folder else None
+        """The checked folder, or None if some part must come from the hub. Parts with a path are checked either way."""
+        folder = cls(model, model.local_folder)
+        folder.require_files()
+        return folder if folder.root or not parts_to_download(model) else None
 
     @classmethod
     def from_hub(cls, model: Model, download: bool) -> "ModelFolder":
         from huggingface_hub import snapshot_download
 
         assert model.repo is not None
-        wanted = [f"*{DENOISER_FILES}*", "*config.json", f"{TEXT_ENCODER}.*", f"{VAE}.*", f"{TOKENIZER}/*"]
+        wanted = [pattern for part in parts_to_download(model) for pattern in _HUB_PATTERNS[part]]
         try:
             if download:
                 say(f"Fetching {model.repo} from Hugging Face, unless it is already cached")
@@ -46,50 +60,106 @@ class ModelFolder:
             raise UserError(
                 f"{model.repo} can't be downloaded: {cause}\nSet model.path to a local copy of it."
             ) from None
-        return cls(Path(root)).checked(model)
+        folder = cls(model, Path(root))
+        folder.require_files()
+        return folder
 
-    def denoiser(self, model: Model) -> list[Path]:
-        return sorted((self.root / model.denoiser_folder).glob(DENOISER_FILES))
-
-    @property
-    def text_encoder(self) -> Path:
-        return self._either_format(TEXT_ENCODER)
-
-    @property
-    def vae(self) -> Path:
-        return self._either_format(VAE)
+    def of_expert(self, expert: Model) -> "ModelFolder":
+        folder = ModelFolder(expert, self.root)
+        folder.require_files()
+        return folder
 
     @property
-    def tokenizer(self) -> Path:
-        return self.root / TOKENIZER
+    def is_published_layout(self) -> bool:
+        return not self.model.part_paths and not self._is_diffusers_layout
 
-    def checked(self, model: Model) -> "ModelFolder":
-        if not self.root.is_dir():
-            raise UserError(f"model.path={self.root} is not a folder. Set it to a copy of {model.repo or 'the model'}.")
-        if missing := [f"{path} is missing." for path in self._missing(model)]:
-            raise UserError("\n".join([*missing, f"model.path must be a whole copy of {model.repo or 'the model'}."]))
-        return self
+    def files(self, part: str) -> list[Path]:
+        """A part's files, whether they exist or not. A separate VACE module comes last among the denoiser's."""
+        own = self.model.part_paths
+        if part in own:
+            files = _tokenizer_files(own[part]) if part == "tokenizer" else _weight_files(own[part])
+        else:
+            files = self._files_in(self.root, part) if self.root else []
+        return files + (_weight_files(own["vace"]) if part == "denoiser" and "vace" in own else [])
 
-    def digests(self, model: Model, memo: Memo) -> dict[str, str]:
+    def require_files(self) -> None:
+        if self.root and not self.root.is_dir():
+            one_file = " For a single file, use model.denoiser_path." if self.root.is_file() else ""
+            raise UserError(f"model.path={self.root} is not a folder. Set it to a copy of {self._source}.{one_file}")
+        if faults := [fault for part in _HUB_PATTERNS for fault in self._faults(part)]:
+            advice = f"Complete the copy of {self._source}, or name each part, as in model.vae_path=FILE."
+            raise UserError("\n".join([*faults, advice]))
+
+    def digests(self, memo: Memo) -> dict[str, str]:
+        tokenizer = self.files("tokenizer")
+        if not self.model.part_paths.get("tokenizer", Path()).is_file():
+            tokenizer = [path for path in visible(tokenizer[0].parent) if path.is_file()]
         parts = {
-            "denoiser": self.denoiser(model),
-            "vae": [self.vae],
-            "text_encoder": [self.text_encoder, *(path for path in visible(self.tokenizer) if path.is_file())],
+            "denoiser": self.files("denoiser"),
+            "vae": self.files("vae"),
+            "text_encoder": self.files("text_encoder") + tokenizer,
         }
         return {name: digest(list(ahead(memo.file_digest, paths, cores()))) for name, paths in parts.items()}
 
-    def _either_format(self, stem: str) -> Path:
-        converted = self.root / f"{stem}.safetensors"
-        return converted if converted.exists() else self.root / f"{stem}.pth"
+    @property
+    def _source(self) -> str:
+        return self.model.repo or "the model"
 
-    def _missing(self, model: Model) -> Iterator[Path]:
-        folder, shards = self.root / model.denoiser_folder, self.denoiser(model)
-        expected = [self.text_encoder, self.vae, self.tokenizer / "tokenizer_config.json"]
-        if not shards:
-            expected.append(folder / "diffusion_pytorch_model.safetensors")
-        elif numbered := re.fullmatch(r"(.*-)\d+(-of-(\d+)\.safetensors)", shards[0].name):
-            count, digits = int(numbered[3]), len(numbered[3])
-            expected += [folder / f"{numbered[1]}{shard + 1:0{digits}}{numbered[2]}" for shard in range(count)]
-        if not (self.tokenizer / "spiece.model").exists():
-            expected.append(self.tokenizer / "tokenizer.json")
-        return (path for path in expected if not path.exists())
+    @property
+    def _is_diffusers_layout(self) -> bool:
+        return self.root is not None and (self.root / "transformer").is_dir()
+
+    def _files_in(self, root: Path, part: str) -> list[Path]:
+        if part == "tokenizer":
+            return _tokenizer_files(root / ("tokenizer" if self._is_diffusers_layout else TOKENIZER))
+        if self._is_diffusers_layout:
+            denoiser = "transformer_2" if self.model.denoiser_folder == "low_noise_model" else "transformer"
+            return _shards(root / (denoiser if part == "denoiser" else part), "*.safetensors")
+        if part == "denoiser":
+            return _shards(root / self.model.denoiser_folder, DENOISER_FILES)
+        stem = VAE if part == "vae" else TEXT_ENCODER
+        converted = root / f"{stem}.safetensors"
+        return [converted if converted.exists() else root / f"{stem}.pth"]
+
+    def _faults(self, part: str) -> Iterator[str]:
+        for path in self.files(part):
+            if not path.is_file():
+                yield f"{path} is missing."
+                continue
+            with path.open("rb") as file:
+                opening = file.read(64)
+            if opening.startswith(b"version https://git-lfs"):
+                yield f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository."
+            elif opening.startswith(b"GGUF"):
+                yield f"{path} is a quantised GGUF file, which can't be trained on. Use the bf16, fp16 or fp32 one."
+
+
+def parts_to_download(model: Model) -> list[str]:
+    return [] if model.local_folder else [part for part in _HUB_PATTERNS if part not in model.part_paths]
+
+
+def _weight_files(path: Path) -> list[Path]:
+    """One file, all the shards of which it is one, or those in a folder."""
+    return _shards(path, "*.safetensors") if path.is_dir() else _with_all_shards([path])
+
+
+def _shards(folder: Path, pattern: str) -> list[Path]:
+    found = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+    return _with_all_shards(found) if found else [folder / "diffusion_pytorch_model.safetensors"]
+
+
+def _with_all_shards(paths: list[Path]) -> list[Path]:
+    if not (numbered := _NUMBERED_SHARD.fullmatch(paths[0].name)):
+        return paths
+    count, digits = int(numbered[3]), len(numbered[3])
+    shards = {paths[0].with_name(f"{numbered[1]}{shard + 1:0{digits}}{numbered[2]}") for shard in range(count)}
+    return sorted(shards.union(paths))
+
+
+def _tokenizer_files(path: Path) -> list[Path]:
+    """`tokenizer.json` alone is enough. Without it, transformers needs the SentencePiece model and its config."""
+    if path.suffix.lower() == ".json":
+        return [path]
+    if (path / "spiece.model").exists() and not (path / "tokenizer.json").exists():
+        return [path / "spiece.model", path / "tokenizer_config.json"]
+    return [path / "tokenizer.json"]

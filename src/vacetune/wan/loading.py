@@ -1,7 +1,6 @@
 """Building the denoiser with its adapter, one tensor at a time, straight onto the rank's own device."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,33 +14,24 @@ from vacetune.wan.block import Block
 from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.folder import ModelFolder
 from vacetune.wan.settings import Adapter, Lora, Model
-from vacetune.wan.weights import WeightFiles
+from vacetune.wan.storage import Storage
+from vacetune.wan.weights import WeightFiles, Weights
 
 PUBLISHED_WIDTHS = {1536: "vace_1_3b", 5120: "vace_14b"}
 
 
-@dataclass(frozen=True)
-class Storage:
-    """Where and how frozen weights are kept."""
-
-    device: torch.device
-    dtype: torch.dtype
-    fp8: bool = False
-    stream_blocks: bool = False
-
-
 def denoiser_files(folder: ModelFolder, model: Model) -> WeightFiles:
     """Reads headers only, and refuses files that are not this model's."""
-    files = WeightFiles(folder.checked(model).denoiser(model), folder.root)
+    files = WeightFiles.of(folder.of_expert(model), "denoiser")
     width = files.architecture("wan_video_vace")[1].get("dim", 1536)
     if width != model.width and width in PUBLISHED_WIDTHS:
         raise UserError(
-            f"{folder.root} holds another size of model than {model.name}. Use model={PUBLISHED_WIDTHS[width]}."
+            f"{files.origin} holds another size of model than {model.name}. Use model={PUBLISHED_WIDTHS[width]}."
         )
     return files
 
 
-def empty_denoiser(files: WeightFiles) -> Denoiser:
+def empty_denoiser(files: Weights) -> Denoiser:
     return Denoiser(files.empty_module("wan_video_dit"), files.empty_module("wan_video_vace"))
 
 
@@ -68,9 +58,7 @@ def load_for_training(
     return denoiser
 
 
-def load_for_inference(
-    files: WeightFiles, storage: Storage, learned: Learned | None, strength: float = 1.0
-) -> Denoiser:
+def load_for_inference(files: Weights, storage: Storage, learned: Learned | None, strength: float = 1.0) -> Denoiser:
     denoiser, learned = empty_denoiser(files), learned or Learned({})
     learned.require_fit(files.shapes)
     if learned.layers:
@@ -128,25 +116,27 @@ def _fill(
         (name, unit) for name, unit in denoiser.named_modules() if isinstance(unit, Block)
     ]
     units += [(name, unit) for name, unit in denoiser.named_children() if not name.endswith("blocks")]
+    denoiser.compute_dtype, denoiser.residual_dtype = storage.compute_dtype, storage.residual_dtype
     for prefix, unit in units:
         for name, empty in list(unit.named_parameters(prefix)):
             owner, _, attribute = name.rpartition(".")
             tensor = value(name.replace(".base_layer.", ".").replace(".default.", "."), empty.shape)
-            _place(denoiser.get_submodule(owner), attribute, tensor, empty.requires_grad, prefix, storage)
+            _place(denoiser.get_submodule(owner), attribute, tensor, empty.requires_grad, name, storage)
         shard(unit)
 
 
-def _place(owner: Any, attribute: str, tensor: Tensor, trainable: bool, unit: str, storage: Storage) -> None:
-    streamed = storage.stream_blocks and "blocks." in unit and not trainable
+def _place(owner: Any, attribute: str, tensor: Tensor, trainable: bool, name: str, storage: Storage) -> None:
+    streamed = storage.stream_blocks and "blocks." in name and not trainable
     device = torch.device("cpu") if streamed else storage.device
-    dtype = torch.float32 if trainable else storage.dtype
-    if storage.fp8 and unit.startswith("blocks.") and tensor.ndim == 2:
+    dtype = torch.float32 if trainable else storage.dtype_of(name, tensor.ndim)
+    if dtype == torch.float8_e4m3fn:
         # A scale for each row: typical weights lie below fp8's smallest normal number.
-        scale = (tensor.abs().amax(dim=1, keepdim=True).clamp(min=1e-12) / torch.finfo(torch.float8_e4m3fn).max).to(
-            dtype
-        )
+        # Widened first if the file is fp8 or fp16, in which the smallest scale would be zero.
+        tensor = tensor if tensor.dtype == torch.bfloat16 else tensor.float()
+        largest = torch.finfo(dtype).max
+        scale = (tensor.abs().amax(dim=1, keepdim=True).clamp(min=1e-12) / largest).to(storage.dtype)
         owner.register_buffer("weight_scale", scale.to(storage.device))
-        tensor, dtype = (tensor.float() / scale).clamp(-448, 448), torch.float8_e4m3fn
+        tensor = (tensor.float() / scale).clamp(-largest, largest)
     tensor = tensor.to(device, dtype, copy=True)
     pinned = streamed and storage.device.type == "cuda"
     setattr(owner, attribute, nn.Parameter(tensor.pin_memory() if pinned else tensor, requires_grad=trainable))

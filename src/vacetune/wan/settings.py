@@ -16,6 +16,7 @@ from pydantic import (
 from vacetune.settings import Settings, UserPath
 
 TEXT_TOKENS = 512
+MODEL_PARTS = ("denoiser", "vace", "text_encoder", "vae", "tokenizer")
 MINI_FOLDER = Path(__file__).parent / "mini"
 
 Target = Literal[
@@ -35,6 +36,17 @@ class Model(Settings):
     dtype: Literal["bfloat16", "float32"]
     max_frames: PositiveInt
     default_batch_size: PositiveInt
+    wan_precision: bool = False  # keep in fp32 what Wan's own code keeps in fp32
+    denoiser_path: UserPath | None = None
+    vace_path: UserPath | None = None  # a VACE module that is stored apart from its base model
+    text_encoder_path: UserPath | None = None
+    vae_path: UserPath | None = None
+    tokenizer_path: UserPath | None = None
+
+    @property
+    def part_paths(self) -> dict[str, Path]:
+        """The parts that have a path of their own, by name."""
+        return {part: path for part in MODEL_PARTS if (path := getattr(self, f"{part}_path"))}
 
     @property
     def local_folder(self) -> Path | None:
@@ -60,6 +72,23 @@ class Model(Settings):
 class TwoExperts(Model):
     expert: Literal["high", "low"]
     boundary: Annotated[int, Field(gt=5, lt=1000)]
+
+    @model_validator(mode="after")
+    def _each_expert_has_its_own_file(self) -> Self:
+        for key in ("denoiser_path", "vace_path"):
+            if (path := getattr(self, key)) and "{expert}" not in str(path).lower():
+                raise ValueError(
+                    f"Both experts would load {path}. In model.{key}, write {{expert}} in place of high or low, "
+                    "or {EXPERT} in place of HIGH or LOW."
+                )
+        return self
+
+    @property
+    def part_paths(self) -> dict[str, Path]:
+        return {
+            part: Path(str(path).replace("{expert}", self.expert).replace("{EXPERT}", self.expert.upper()))
+            for part, path in super().part_paths.items()
+        }
 
     @property
     def denoiser_folder(self) -> str:

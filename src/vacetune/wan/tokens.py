@@ -1,19 +1,44 @@
-"""Counting a caption's tokens without loading a model."""
+"""Captions as tokens."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from vacetune.wan.folder import TOKENIZER
-from vacetune.wan.settings import Model
+from vacetune.errors import UserError
+from vacetune.wan.folder import ModelFolder
+from vacetune.wan.settings import TEXT_TOKENS, Model
 
 BYTES_IN_A_TOKEN = 4
 
 
+def load_tokenizer(file: Path) -> Callable[[str], list[int]]:
+    """Gives the ids of a caption as Wan cleans it, cut to the model's limit, with the closing token and no padding."""
+    from diffsynth.models.wan_video_text_encoder import HuggingfaceTokenizer, basic_clean, whitespace_clean
+
+    if file.suffix == ".model":
+        converted = HuggingfaceTokenizer(str(file.parent), seq_len=TEXT_TOKENS, clean="whitespace")
+        return lambda caption: converted(caption, padding=False)[0].tolist()
+    # Not through transformers 5, which rebuilds a T5 tokenizer without its byte fallback and with another unknown id.
+    tokenizer = _read(file)
+    tokenizer.enable_truncation(TEXT_TOKENS)
+    return lambda caption: tokenizer.encode(whitespace_clean(basic_clean(caption))).ids
+
+
 def token_counter(model: Model) -> Callable[[str], int]:
-    """Exact where the tokenizer is in a local folder, and otherwise a guess from the caption's length."""
-    if model.local_folder and (file := model.local_folder / TOKENIZER / "tokenizer.json").exists():
-        tokenizer = Tokenizer.from_file(str(file))
-        tokenizer.no_truncation()
+    """Exact where the tokenizer is on the disk, and otherwise a guess from the caption's length."""
+    files = ModelFolder(model, model.local_folder).files("tokenizer")
+    if files and files[0].suffix == ".json" and files[0].exists():
+        tokenizer = _read(files[0])
         return lambda caption: len(tokenizer.encode(" ".join(caption.split())))
     return lambda caption: len(caption.encode()) // BYTES_IN_A_TOKEN + 1
+
+
+def _read(file: Path) -> Tokenizer:
+    try:
+        tokenizer = Tokenizer.from_file(str(file))
+    except Exception as error:  # the library raises nothing narrower
+        raise UserError(f"{file} can't be read as a tokenizer ({error}). Download it again.") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer

@@ -2,6 +2,7 @@
 
 import pickle
 import pkgutil
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from hashlib import md5
@@ -17,7 +18,8 @@ from torch import Tensor, nn
 
 from vacetune.errors import UserError
 from vacetune.files import read_json
-from vacetune.wan.folder import ARCHITECTURES
+from vacetune.wan.checkpoint_keys import published_key
+from vacetune.wan.folder import ARCHITECTURES, ModelFolder
 
 # A model folder can describe its sizes, but it can't name code to run.
 _CLASSES = {
@@ -26,6 +28,8 @@ _CLASSES = {
     "wan_video_text_encoder": "diffsynth.models.wan_video_text_encoder.WanTextEncoder",
     "patch_codec": "vacetune.wan.patch_codec.PatchCodec",
 }
+_SCALE_OF_A_QUANTISED_WEIGHT = re.compile("scale_weight|weight_scale|scaled_fp8|comfy_quant|absmax|quant_state")
+_INTEGERS = re.compile(r"[IU]\d+|torch\.u?int\d+")
 
 
 def layout_hash(shapes: Mapping[str, Sequence[int]]) -> str:
@@ -44,68 +48,96 @@ def reading(path: Path) -> Iterator[None]:
         raise UserError(f"{path} is damaged, or holds more than tensors ({cause}). Download it again.") from None
 
 
-class WeightFiles(Mapping[str, Tensor]):
-    """The tensors of one model. None is read before it is asked for."""
+class Weights(Mapping[str, Tensor]):
+    """The tensors of one part of a model, under their published names. None is made before it is asked for."""
 
-    def __init__(self, paths: Sequence[Path], folder: Path | None = None) -> None:
-        self.paths = list(paths)
-        self.shapes: dict[str, list[int]] = {}
-        self._homes: dict[str, Path | Tensor] = {}
-        described = folder and folder / ARCHITECTURES
-        self._own_entries = read_json(described) if described and described.exists() else []
+    shapes: dict[str, list[int]]
+    origin: str  # for messages
+    own_architectures: list[dict[str, Any]]  # registry entries from a model folder
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.shapes)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    def architecture(self, *names: str) -> tuple[str, dict[str, Any]]:
+        """The class and arguments of the model with one of these registry names that these tensors make up."""
+        known = [
+            *MODEL_CONFIGS,
+            *({**entry, "model_class": _CLASSES.get(entry["model_name"])} for entry in self.own_architectures),
+        ]
+        found = layout_hash(self.shapes)
+        for entry in known:
+            if entry["model_hash"] == found and entry["model_name"] in names and entry["model_class"]:
+                return entry["model_class"], entry.get("extra_kwargs", {})
+        in_vace = [name.startswith("vace_") for name in self.shapes]
+        if "wan_video_vace" in names and not any(in_vace):
+            raise UserError(
+                f"{self.origin} has no VACE branch. Use a Wan-VACE model, or add a VACE module with model.vace_path."
+            )
+        if "wan_video_vace" in names and all(in_vace):
+            raise UserError(
+                f"{self.origin} is a VACE module alone. Give it as model.vace_path, "
+                "and its base model as model.denoiser_path."
+            )
+        raise UserError(
+            f"{self.origin} is not a {names[0]} that DiffSynth knows: its tensors have other names or shapes. "
+            "Check that the files are this part of a Wan-VACE model, and of one size."
+        )
+
+    def empty_module(self, *names: str) -> Any:
+        """That model with no memory behind its parameters."""
+        return empty_module(*self.architecture(*names))
+
+
+class WeightFiles(Weights):
+    """`part` is denoiser, vae or text_encoder. Where two files hold the same tensor, the later one's is taken."""
+
+    def __init__(self, paths: Sequence[Path], folder: Path | None = None, part: str = "denoiser") -> None:
+        self.paths, self.origin, self.shapes = list(paths), str(paths[0]), {}
+        self.fp8_files: set[Path] = set()
+        self._homes: dict[str, tuple[Path, str] | Tensor] = {}
+        described = (folder or paths[0].parent) / ARCHITECTURES
+        self.own_architectures = read_json(described) if described.exists() else []
         for path in paths:
             with reading(path):
-                self._list(path)
+                self._list(path, part)
 
-    def _list(self, path: Path) -> None:
-        if path.suffix == ".safetensors":
+    @classmethod
+    def of(cls, folder: ModelFolder, part: str) -> "WeightFiles":
+        return cls(folder.files(part), folder.root, part)
+
+    def _list(self, path: Path, part: str) -> None:
+        found: dict[str, tuple[list[int], str, tuple[Path, str] | Tensor]]
+        if path.suffix.lower() in (".safetensors", ".sft"):
             with safe_open(path, "pt") as file:
-                names = file.keys()
-                self.shapes |= {name: file.get_slice(name).get_shape() for name in names}
-                self._homes |= dict.fromkeys(names, path)
+                slices = {key: file.get_slice(key) for key in list(file.keys())}
+                found = {key: (each.get_shape(), each.get_dtype(), (path, key)) for key, each in slices.items()}
         else:
             # Mapped, because the text encoder's 11 GB don't fit twice in a small host.
             tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
             tensors = tensors.get("model_state", tensors)
-            self.shapes |= {name: list(tensor.shape) for name, tensor in tensors.items()}
-            self._homes |= tensors
+            found = {key: (list(tensor.shape), str(tensor.dtype), tensor) for key, tensor in tensors.items()}
+        for key, (shape, dtype, home) in found.items():
+            if not (name := published_key(part, key)):
+                continue
+            if _SCALE_OF_A_QUANTISED_WEIGHT.search(key) or _INTEGERS.fullmatch(dtype):
+                raise UserError(
+                    f"{path} is quantised (it holds {key} as {dtype}), and can't be trained on. "
+                    "Use the bf16, fp16 or fp32 file; memory.fp8=true then saves the memory."
+                )
+            if dtype.startswith(("F8", "torch.float8")):
+                self.fp8_files.add(path)
+            self.shapes[name], self._homes[name] = shape, home
 
     def __getitem__(self, name: str) -> Tensor:
         home = self._homes[name]
         if isinstance(home, Tensor):
             return home
         # Opened for each tensor, so that the pages of a large shard are let go as we pass them.
-        with safe_open(home, "pt") as file:
-            return file.get_tensor(name)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._homes)
-
-    def __len__(self) -> int:
-        return len(self._homes)
-
-    def architecture(self, *names: str) -> tuple[str, dict[str, Any]]:
-        """The class and arguments of the model with one of these registry names that these files hold."""
-        known = [
-            *MODEL_CONFIGS,
-            *({**entry, "model_class": _CLASSES.get(entry["model_name"])} for entry in self._own_entries),
-        ]
-        found = layout_hash(self.shapes)
-        for entry in known:
-            if entry["model_hash"] == found and entry["model_name"] in names and entry["model_class"]:
-                return entry["model_class"], entry.get("extra_kwargs", {})
-        if "wan_video_vace" in names and not any(name.startswith("vace_") for name in self.shapes):
-            raise UserError(
-                f"{self.paths[0]} has no VACE branch. Set model.path to a Wan-VACE model, not a plain Wan one."
-            )
-        raise UserError(
-            f"{self.paths[0]} is not a {names[0]} that DiffSynth knows: its tensors have other names or shapes. "
-            "Use the published files, not a converted or quantised copy."
-        )
-
-    def empty_module(self, *names: str) -> Any:
-        """That model with no memory behind its parameters."""
-        return empty_module(*self.architecture(*names))
+        with safe_open(home[0], "pt") as file:
+            return file.get_tensor(home[1])
 
 
 def empty_module(class_path: str, arguments: Mapping[str, Any]) -> Any:

@@ -1,0 +1,60 @@
+"""From the tensor names in ComfyUI's, diffusers' and transformers' checkpoints to the published ones."""
+
+import re
+from collections.abc import Callable
+
+Rule = tuple[str, str | Callable[[re.Match[str]], str]]
+
+_DENOISER: list[Rule] = [
+    (r"^((model|diffusion_model)\.)+", ""),
+    (r"^condition_embedder\.(time|text)_embedder\.linear_(\d)", lambda m: f"{m[1]}_embedding.{2 * int(m[2]) - 2}"),
+    (r"^condition_embedder\.time_proj", "time_projection.1"),
+    (r"^scale_shift_table", "head.modulation"),
+    (r"^proj_out", "head.head"),
+    (r"\.scale_shift_table", ".modulation"),
+    (r"\.attn1\.", ".self_attn."),
+    (r"\.attn2\.", ".cross_attn."),
+    (r"\.to_([qkv])\.", r".\1."),
+    (r"\.to_out\.0\.", ".o."),
+    (r"\.ffn\.net\.(\d)(\.proj)?\.", r".ffn.\1."),
+    (r"\.norm2\.", ".norm3."),  # the published norm2 has no weights
+    (r"\.proj_in\.", ".before_proj."),
+    (r"\.proj_out\.", ".after_proj."),
+]
+_RESIDUAL_PLACES = {"norm1": 0, "conv1": 2, "norm2": 3, "conv2": 6}
+_VAE: list[Rule] = [
+    (r"^(model|vae)\.", ""),
+    (r"\.mid_block\.resnets\.(\d)", lambda m: f".middle.{2 * int(m[1])}"),
+    (r"\.mid_block\.attentions\.0", ".middle.1"),
+    (r"\.down_blocks\.", ".downsamples."),
+    # Each of diffusers' up blocks is three residual blocks and an upsampler.
+    (r"\.up_blocks\.(\d)\.resnets\.(\d)", lambda m: f".upsamples.{4 * int(m[1]) + int(m[2])}"),
+    (r"\.up_blocks\.(\d)\.upsamplers\.0", lambda m: f".upsamples.{4 * int(m[1]) + 3}"),
+    (r"(?<=\d)\.((?:norm|conv)[12])\.", lambda m: f".residual.{_RESIDUAL_PLACES[m[1]]}."),
+    (r"\.conv_shortcut\.", ".shortcut."),
+    (r"\.conv_in\.", ".conv1."),
+    (r"\.norm_out\.", ".head.0."),
+    (r"\.conv_out\.", ".head.2."),
+    (r"^quant_conv", "conv1"),
+    (r"^post_quant_conv", "conv2"),
+]
+_TEXT_ENCODER: list[Rule] = [
+    (r"^spiece_model$", ""),  # ComfyUI stores the tokenizer among the weights
+    (r"^(shared|encoder\.embed_tokens)\.", "token_embedding."),
+    (r"^encoder\.final_layer_norm", "norm"),
+    (r"^encoder\.block\.", "blocks."),
+    (r"\.layer\.0\.SelfAttention\.relative_attention_bias", ".pos_embedding.embedding"),
+    (r"\.layer\.0\.SelfAttention", ".attn"),
+    (r"\.layer\.(\d)\.layer_norm", lambda m: f".norm{int(m[1]) + 1}"),
+    (r"\.layer\.1\.DenseReluDense\.wi_0", ".ffn.gate.0"),
+    (r"\.layer\.1\.DenseReluDense\.wi_1", ".ffn.fc1"),
+    (r"\.layer\.1\.DenseReluDense\.wo", ".ffn.fc2"),
+]
+_RULES = {"denoiser": _DENOISER, "vae": _VAE, "text_encoder": _TEXT_ENCODER}
+
+
+def published_key(part: str, key: str) -> str:
+    """The published name of a tensor of the denoiser, vae or text_encoder. It is empty for what is no weight."""
+    for pattern, replacement in _RULES[part]:
+        key = re.sub(pattern, replacement, key)
+    return key
