@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: train test lint gpu-check
+.PHONY: train test test-full-size lint gpu-check
 
 train: $(READY)
 	$(BIN)/python train.py $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 --dist loadscope $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadscope -m "not full_size" $(ARGS)
+
+test-full-size: $(READY)
+	$(BIN)/python -m pytest -n 2 -m full_size $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -18,6 +18,7 @@ from vacetune.data.types import Plates, Shape
 from vacetune.training.step import train_step
 from vacetune.wan.encoders import VAE_NAMES
 from vacetune.wan.folder import TOKENIZER
+from vacetune.wan.memory import GB
 from vacetune.wan.settings import MINI_FOLDER
 from vacetune.wan.weights import fill
 
@@ -99,9 +100,10 @@ def stock(models: Models, shape: Shape, cached: bool) -> Contender:
 
 
 def ours(models: Models, shape: Shape, **options: Any) -> Contender:
-    state, plan, estimate = our_state(models, shape, **options)
+    state, layout = our_state(models, shape, **options)
     batches, steps = [random_batch(state.denoiser, shape, step) for step in range(2)], count()
-    note = f"{plan.describe(len(state.denoiser.all_blocks))}; estimated {estimate:.1f} GB"
+    recomputed = layout.recomputation.describe(len(state.denoiser.all_blocks))
+    note = f"{layout.kernels.training} attention; {recomputed}; estimated {layout.step_bytes / GB:.1f} GB"
     return Contender(lambda: train_step(state, [batches[next(steps) % 2]]), note)
 
 

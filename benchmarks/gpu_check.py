@@ -38,11 +38,11 @@ def exact_resume(models: Models, shape: Shape) -> bool:
         return [train_step(state, [random_batch(state.denoiser, shape, step)]) for step in range(state.step, last)]
 
     with tempfile.TemporaryDirectory() as folder:
-        state, _, _ = our_state(models, shape, recompute="selective")
+        state, _ = our_state(models, shape, recompute="selective")
         train_to(2, state)
         checkpoint.save(state, Path(folder, "saved"), Path(folder), {})
         unbroken = train_to(4, state), tensors_digest(state.trainable)
-        state, _, _ = our_state(models, shape, recompute="selective")
+        state, _ = our_state(models, shape, recompute="selective")
         checkpoint.restore(state, Path(folder, "saved"), 2)
         return (train_to(4, state), tensors_digest(state.trainable)) == unbroken
 

@@ -1,95 +1,126 @@
-"""The peak memory of full-size steps, traced with tensors that hold no data, beside the estimate. Needs no GPU."""
+"""Full-size steps on the null GPU, as CUDA's own allocator sees them, beside the estimate. Needs no GPU."""
 
-import weakref
-from collections.abc import Callable
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from benchmarks.gpu_check import MEMORY_CASES
-from benchmarks.models import RECIPE_LORA, Models, our_state, random_batch
-from benchmarks.step import parse_shape
-from vacetune import console
-from vacetune.data.types import Shape
-from vacetune.wan import denoiser, loading
-from vacetune.wan.memory import GB, HEADROOM, Recomputation
-from vacetune.wan.objective import schedule, training_loss
+from benchmarks.models import random_batch
+from benchmarks.runs import settings
+from tests.support import null_gpu
+from vacetune import console, devices
+from vacetune.data.types import Shape, Size
+from vacetune.ranks import Ranks
+from vacetune.training.model_setup import choose_layout, load_state
+from vacetune.training.state import set_determinism
+from vacetune.training.step import train_step
+from vacetune.wan.encoders import VideoEncoder
+from vacetune.wan.memory import GB
+from vacetune.wan.objective import squared_errors
 from vacetune.wan.random_weights import RandomWeights
-from vacetune.wan.settings import Adapter
+from vacetune.wan.storage import Storage
+
+AT_720P = "size.height=720 size.width=1280"
+# The card, the ranks, and the overrides.
+CASES = [
+    ("H100", 1, "model=vace_1_3b"),
+    ("4090", 1, "model=vace_1_3b"),
+    ("4090", 1, f"model=vace_1_3b {AT_720P}"),
+    ("4080", 1, "model=vace_1_3b"),
+    ("4090", 1, "model=vace_1_3b size.height=1072 size.width=1920 frames.count=33"),
+    ("H100", 1, "model=vace_1_3b adapter=full"),
+    ("H100", 1, "model=vace_1_3b trainer.micro_batch_size=2 model.wan_precision=true"),
+    ("H100", 1, "experiment=gpu_80gb"),
+    ("L40S", 1, "model=vace_14b memory.fp8=true"),
+    ("4090", 1, "experiment=gpu_24gb"),
+    ("A100-40", 8, "experiment=gpus_8"),
+    ("H100", 8, "experiment=gpus_8 adapter=full"),
+]
 
 
-class Allocations(TorchDispatchMode):
-    """Counts the bytes that are alive on one device."""
+def rank_0_of(count: int) -> Ranks:
+    """The other ranks are torch's `fake` process group, which answers every collective at once."""
+    devices.prepare_card(0)
+    if count > 1:
+        from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
-        self.device, self.alive, self.peak = device, 0, 0
-        self._known: set[int] = set()
-
-    def __torch_dispatch__(self, operation: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = operation(*args, **(kwargs or {}))
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and tensor.device == self.device:
-                self.count(tensor.untyped_storage())
-        return result
-
-    def count(self, storage: torch.UntypedStorage) -> None:
-        if id(storage) not in self._known:
-            self._known.add(id(storage))
-            self.alive += storage.nbytes()
-            self.peak = max(self.peak, self.alive)
-            weakref.finalize(storage, self._forget, id(storage), storage.nbytes())
-
-    def _forget(self, key: int, size: int) -> None:
-        self._known.discard(key)
-        self.alive -= size
+        torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=count)
+        Ranks.gather = lambda self, value: [value] * count
+    return Ranks(count=count, device_name="cuda:0")
 
 
-def _empty(weights: RandomWeights, name: str) -> torch.Tensor:
-    return torch.empty(weights.shapes[name], dtype=torch.bfloat16)
+def peak_gb(work: Any) -> float:
+    torch.cuda.reset_peak_memory_stats()
+    work()
+    return torch.cuda.max_memory_allocated() / GB
 
 
-def _flash(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: None) -> torch.Tensor:
-    """The kernel that a GPU would choose. Left alone, the meta device would write out the whole score matrix."""
-    return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v)[0]
+def measure(words: Sequence[str], count: int) -> dict[str, Any]:
+    """Within the null GPU: two steps of two micro-batches, then validation and the VAE, then one step more."""
+    warnings.simplefilter("ignore", FutureWarning)
+    ranks = rank_0_of(count)
+    config = settings(*words).with_batch_for(count)
+    config = config.replace(optim=config.optim.pinned_to(10))
+    shape = Shape(config.frames.count or 81, Size(config.size.height, config.size.width), references=1)
+    set_determinism(config.trainer.deterministic)
+    weights = RandomWeights.published("denoiser", config.model.width, ranks.device)
+    layout = choose_layout(config, weights, [shape], ranks)
+
+    # The null GPU lacks cuDNN's bf16 convolution, so fp16 stands in for it.
+    storage = replace(Storage.of(config.model, config.memory, ranks.device), dtype=torch.float16)
+    vae = VideoEncoder(lambda: RandomWeights.published("vae", 0, ranks.device), storage, "")
+    layout.make_room_for(vae, encodes_at_each_step=False)
+    room = vae.decode_room
+    encoding = peak_gb(lambda: vae.encode_blank(shape.frames, shape.size))
+    vae.release()
+
+    state = load_state(config, weights, layout, ranks)
+    batch = random_batch(state.denoiser, shape, 0, config.trainer.micro_batch_size)
+    step = peak_gb(lambda: [train_step(state, [batch] * 2) for _ in range(2)])
+    reserved, retries = torch.cuda.max_memory_reserved() / GB, torch.cuda.memory_stats()["num_alloc_retries"]
+    train_step(state, [batch])
+    retries = torch.cuda.memory_stats()["num_alloc_retries"] - retries
+    validation = peak_gb(torch.no_grad()(lambda: squared_errors(state.denoiser, batch.to(ranks.device))))
+    before = torch.cuda.memory_allocated()
+    decoding = peak_gb(lambda: vae.decode(batch.clean[0, :, 1:]))
+    left_by_vae = (torch.cuda.memory_allocated() - before) / GB
+    vae.release()
+    sent = null_gpu.counters()
+    train_step(state, [batch])
+    return {
+        "plan": layout.recomputation,
+        "offloads": layout.footprint.offloads_inputs,
+        "step": step,
+        "reserved": reserved,
+        "allocator retries": retries,
+        "estimate": layout.step_bytes / GB,
+        "budget": layout.budget / GB,
+        "validation": validation,
+        "encoding": encoding,
+        "encoding estimate": vae.peak_bytes("encode", *shape[:2]) / GB,
+        "decoding": decoding,
+        "decoding estimate": (before + vae.peak_bytes("decode", *shape[:2])) / GB,
+        "decoded at the first try": vae.decode_room == room,
+        "left by the VAE": left_by_vae,
+        "never taken": torch.cuda.mem_get_info()[1] / GB - torch.cuda.max_memory_reserved() / GB,
+        "pinned": sent["pinned"] / GB,
+        "pinned estimate": layout.footprint.pinned_bytes / GB,
+        "uploaded in a pass": (null_gpu.counters()["up"] - sent["up"]) / GB,
+    }
 
 
-def trace(
-    size: str, shape: Shape, adapter: Adapter = RECIPE_LORA, **options: Any
-) -> tuple[float, float, Recomputation]:
-    """The traced and the estimated peak in GB, and the plan."""
-    device = torch.device("meta")  # stands for the GPU, so that the CPU can stand for the host
-    fake = FakeTensorMode(allow_non_fake_inputs=True)
-    fill = loading._fill
+def on_the_null_gpu(card: str, ranks: int, overrides: str) -> dict[str, Any]:
+    from benchmarks import memory  # by name, because the null GPU's processes can't import `__main__`
 
-    def fill_with_fakes(*arguments: Any) -> None:
-        with fake:
-            fill(*arguments)
-
-    # peft can't add its layers to fake tensors, so only the filling is faked.
-    with patch.object(loading, "_fill", fill_with_fakes), patch.object(RandomWeights, "__getitem__", _empty):
-        state, plan, estimate = our_state(Models(size, device), shape, adapter=adapter, **options)
-    try:
-        with fake, patch("torch.nn.functional.scaled_dot_product_attention", _flash):
-            moments = [torch.zeros_like(weight) for weight in state.trainable.values() for _ in range(2)]
-            with Allocations(device) as allocations:
-                for tensor in (*state.denoiser.parameters(), *moments):
-                    if tensor.device == device:
-                        allocations.count(tensor.untyped_storage())
-                training_loss(state.denoiser, random_batch(state.denoiser, shape, 0).to(device)).backward()
-    finally:
-        schedule.cache_clear()
-        denoiser._rope.cache_clear()
-    return allocations.peak / GB, estimate, plan
+    return null_gpu.run(memory.measure, overrides.split(), ranks, card=card).result
 
 
 if __name__ == "__main__":
-    rows = []
-    for size, card_gb, options in [("1.3b", 80, {}), ("1.3b", 24, {}), *MEMORY_CASES, ("14b", 48, {"fp8": True})]:
-        traced, estimate, plan = trace(size, parse_shape("81x480x832"), budget_gb=HEADROOM * card_gb, **options)
-        rows.append((size, card_gb, " ".join(options), plan.full, plan.selective, f"{traced:.1f}", f"{estimate:.1f}"))
-    console.table(["model", "card GB", "options", "blocks in full", "selective", "traced GB", "estimated GB"], rows)
+    columns, rows = ["step", "reserved", "estimate", "validation", "decoding", "pinned"], []
+    for card, ranks, overrides in console.tracked("Measuring", CASES, len(CASES)):
+        found = on_the_null_gpu(card, ranks, overrides)
+        plan = "{} / {}".format(*found["plan"]) + ", offloaded" * found["offloads"]
+        rows.append((f"{ranks} x {card}", overrides, plan, *(f"{found[name]:.1f}" for name in columns)))
+    console.table(["cards", "overrides", "full / selective", *(f"{name}, GB" for name in columns)], rows)

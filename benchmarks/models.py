@@ -9,14 +9,13 @@ import torch
 
 from vacetune.data.types import Shape
 from vacetune.ranks import Ranks
+from vacetune.training.model_setup import Layout, choose_layout, load_state
 from vacetune.training.settings import Optim, Trainer
-from vacetune.training.state import State, set_determinism, tune
+from vacetune.training.state import State, set_determinism
 from vacetune.wan.batch import Batch, Latents, Sample
 from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.encoders import TextEncoder, VideoEncoder
 from vacetune.wan.folder import TOKENIZER, ModelFolder
-from vacetune.wan.loading import load_for_training
-from vacetune.wan.memory import GB, Footprint, Recomputation, device_budget, tokens_of
 from vacetune.wan.random_weights import RandomWeights
 from vacetune.wan.settings import MINI_FOLDER, Adapter, Lora, Memory, Model
 from vacetune.wan.storage import Storage
@@ -52,38 +51,44 @@ class Models:
         return TextEncoder(partial(self.weights, "text_encoder"), Storage(self.device, torch.bfloat16), "", tokenizer)
 
 
-def our_state(
-    models: Models, shape: Shape, fastest: bool = False, adapter: Adapter = RECIPE_LORA, **memory_options: Any
-) -> tuple[State, Recomputation, float]:
-    """As `train` sets it up by default, or with `experiment=fastest`. Also the memory plan and its estimate in GB."""
-    on_gpu = models.device.type == "cuda"
+@dataclass
+class Sections:
+    seed: int
+    model: Model
+    adapter: Adapter
+    optim: Optim
+    trainer: Trainer
+    memory: Memory
+
+
+def our_sections(
+    models: Models, fastest: bool = False, adapter: Adapter = RECIPE_LORA, **memory_options: Any
+) -> Sections:
+    """The defaults, or `experiment=fastest`, written out because a GPU image may have no Hydra."""
+    attention = "cudnn" if fastest and models.device.type == "cuda" else "auto"
     trainer = Trainer.model_construct(
-        compile=fastest, attention="cudnn" if fastest and on_gpu else "auto", fold_text=None
-    )
+        batch_size=1, micro_batch_size=1, deterministic=not fastest, compile=fastest,
+        attention=attention, fold_text=None, sharding="none",
+    )  # fmt: skip
     optim = Optim(
         lr=1e-4, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.01, clip_norm=1,
         warmup_steps=0, decay_steps=1000, final_lr_fraction=0.1, fused=fastest or None,
     )  # fmt: skip
-    defaults = {
-        "recompute": "auto",
-        "budget_gb": None,
-        "fp8": False,
-        "stream_blocks": False,
-        "offload_activations": False,
-    }
-    memory = Memory(**defaults | memory_options)
-    budget = memory.budget_gb * GB if memory.budget_gb else device_budget(models.device, 1)
-    set_determinism(not fastest)
-    dit, vace, weights = models.denoiser_parts()
-    storage = Storage(models.device, torch.bfloat16, memory.fp8, memory.stream_blocks)
-    denoiser = load_for_training(Denoiser(dit, vace), weights, storage, adapter, seed=0)
-    footprint = Footprint(denoiser, memory, tokens_of(shape))
-    plan = footprint.choose(budget)
-    tune(denoiser, trainer, plan, memory.offload_activations, models.device)
-    return State(denoiser, optim, Ranks(device_name=str(models.device))), plan, footprint.bytes(plan) / GB
+    switches = dict.fromkeys(["fp8", "stream_blocks"], False)
+    memory = Memory(**{"recompute": "auto", "budget_gb": None, "offload_activations": None} | switches | memory_options)
+    return Sections(0, Model.model_construct(dtype="bfloat16"), adapter, optim, trainer, memory)
 
 
-def random_batch(denoiser: Denoiser, shape: Shape, step: int) -> Batch:
+def our_state(models: Models, shape: Shape, **options: Any) -> tuple[State, Layout]:
+    """Set up as `train` sets it up."""
+    sections, weights = our_sections(models, **options), models.weights("denoiser")
+    ranks = Ranks(device_name=str(models.device))
+    set_determinism(sections.trainer.deterministic)
+    layout = choose_layout(sections, weights, [shape], ranks)
+    return load_state(sections, weights, layout, ranks), layout
+
+
+def random_batch(denoiser: Denoiser, shape: Shape, step: int, samples: int = 1) -> Batch:
     generator = torch.Generator().manual_seed(step)
 
     def latents(frames: int) -> torch.Tensor:
@@ -92,4 +97,4 @@ def random_batch(denoiser: Denoiser, shape: Shape, step: int) -> Batch:
     frames = (shape.frames + 3) // 4
     parts = Latents(latents(frames), latents(frames), torch.ones(frames), latents(frames), latents(shape.references))
     text = torch.randn(len(CAPTION) + 1, denoiser.text_embedding[0].in_features, generator=generator).bfloat16()
-    return Batch.of([Sample(parts, text, 100 + step * 170 % 800, (step,))])
+    return Batch.of([Sample(parts, text, 100 + step * 170 % 800, (step,))] * samples)

@@ -56,7 +56,7 @@ trainer:
   device: auto  # or cpu, cuda; auto takes a GPU if there is one, and refuses one that torch can't use
   deterministic: true
   compile: false
-  attention: auto  # or flash, cudnn, efficient, math
+  attention: auto  # the fastest that suits; or flash, flash3, flash4, cudnn, efficient, math
   fold_text: null  # attend to the caption's padding as two keys; null is on for the CPU only
   sharding: auto  # or none, fsdp; auto shards 14B models and adapter=full
   timeout_minutes: 30  # for the collectives within a step
@@ -66,7 +66,7 @@ memory:
   budget_gb: null  # null is what the device has free, less some headroom
   fp8: false  # store the frozen DiT's blocks in fp8
   stream_blocks: false  # keep frozen blocks on the host
-  offload_activations: false  # keep each block's input on the host
+  offload_activations: null  # keep each block's input on the host; null does so only if a step wouldn't fit otherwise
 
 cache:
   dir: outputs/cache

@@ -69,6 +69,9 @@ def prepare_card(index: int) -> None:
             f"This torch has no kernels for the {card.name} (compute capability {card.major}.{card.minor}). "
             f"Install one built for an earlier CUDA than {torch.version.cuda}.\n{_OR_THE_CPU}"
         )
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & set(os.environ):
+        # Attention's backward pass needs one block of several GB. Once small tensors have split it, it fits nowhere.
+        torch._C._accelerator_setAllocatorSettings("max_split_size_mb:1024")
     free, total = torch.cuda.mem_get_info(index)
     usable = free + torch.cuda.memory_reserved(index) - _BYTES_FOR_LIBRARIES
     torch.cuda.set_per_process_memory_fraction(max(0.0, usable / total), index)

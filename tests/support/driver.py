@@ -45,6 +45,7 @@ def main(words):
         current["step"] = state.step + 1
         reached("step", state.step + 1)
         if "NOTES" in os.environ:
+            batches = list(batches)
             sharded = sum(type(weight).__name__ == "DTensor" for weight in state.denoiser.parameters())
             with (Path(os.environ["NOTES"]) / f"rank-{rank()}.jsonl").open("a") as file:
                 print(json.dumps({"step": state.step + 1, "inputs": inputs_of(batches), "sharded": sharded}), file=file)

@@ -10,8 +10,7 @@ from filelock import FileLock
 from tests.support.cli import assert_same_run, column, record, rows, run_in, train, vacetune
 from tests.support.media import encode, noise
 from tests.support.processes import launch
-from vacetune.commands import trainee
-from vacetune.training import checkpoint, loop
+from vacetune.training import checkpoint, loop, model_setup
 
 
 @pytest.fixture
@@ -168,6 +167,6 @@ def test_two_live_jobs_cannot_share_a_folder(demo):
 def test_a_resume_repeats_the_memory_choice(demo, stop_at, monkeypatch):
     stop_at(1)
     with monkeypatch.context() as patch:
-        patch.setattr(trainee, "device_budget", lambda *_: 1)
+        patch.setattr(model_setup, "device_budget", lambda *_: 1)
         assert "5 of 5 blocks in full" in train("run", *demo, status=143).text
     assert "5 of 5 blocks in full" in train("run", *demo).text

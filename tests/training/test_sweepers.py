@@ -10,7 +10,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from tests.support.cli import ROOT, assert_same_run, record, train, vacetune
-from vacetune.commands import trainee
+from vacetune.training import model_setup
 
 
 def test_optuna_searches_the_ready_space_by_held_out_loss(demo):
@@ -49,13 +49,13 @@ def test_a_preempted_submitit_job_is_requeued_and_continues(demo):
 
 
 def test_a_job_of_a_sweep_starts_with_the_one_before_freed(demo, monkeypatch):
-    real, models, alive = trainee.load_for_training, [], []
+    real, models, alive = model_setup.load_for_training, [], []
 
     def load(*arguments):
         alive.extend(model() for model in models)
         models.append(weakref.ref(model := real(*arguments)))
         return model
 
-    monkeypatch.setattr(trainee, "load_for_training", load)
+    monkeypatch.setattr(model_setup, "load_for_training", load)
     vacetune("train", "-m", *demo, "validation.samples=0", "optim.lr=1e30,0,1", "trainer.steps=2", status=1)
     assert alive == [None] * 3

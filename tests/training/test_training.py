@@ -116,7 +116,7 @@ def state_and_batch(level=400, **optim):
 
 def test_a_tensor_with_no_gradient_or_all_zeros_is_an_error():
     state, batches = state_and_batch()
-    state.denoiser.unused = torch.nn.Parameter(torch.ones(1))
+    state.trainable["unused"] = torch.nn.Parameter(torch.ones(1))
     with pytest.raises(UserError, match="no gradient, such as unused"):
         step.train_step(state, batches)
     state, batches = state_and_batch()

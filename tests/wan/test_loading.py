@@ -14,8 +14,9 @@ from tests.support.cli import QUICK, adapter, column, settings, train
 from tests.support.media import BUNDLES, bundle, window
 from tests.support.processes import execute
 from tests.support.stock import stock_inputs, stock_pipeline
-from vacetune.commands import base_model, trainee
+from vacetune.commands import base_model
 from vacetune.ranks import Ranks
+from vacetune.training import model_setup
 from vacetune.wan import encoders
 from vacetune.wan.folder import ModelFolder
 from vacetune.wan.loading import empty_denoiser, load_for_training
@@ -50,12 +51,12 @@ def test_the_real_vae_class_and_fp32_shards_train_in_bf16_with_no_encoder_left(f
     vae = WanVideoVAE().to(torch.bfloat16)
     (folder / "Wan2.1_VAE.safetensors").unlink()
     torch.save(vae.model.state_dict(), folder / "Wan2.1_VAE.pth")
-    loaded, alive, real_fill, real_load = [], [], encoders.fill, trainee.load_for_training
+    loaded, alive, real_fill, real_load = [], [], encoders.fill, model_setup.load_for_training
     monkeypatch.setattr(
         encoders, "fill", lambda module, *rest: (loaded.append(weakref.ref(module)), real_fill(module, *rest))
     )
     monkeypatch.setattr(
-        trainee, "load_for_training", lambda *all: (alive.extend(ref() for ref in loaded), real_load(*all))[1]
+        model_setup, "load_for_training", lambda *all: (alive.extend(ref() for ref in loaded), real_load(*all))[1]
     )
     run = train("run", *LARGE, "cache.variants=1", "validation.samples=1", "sampling.steps=1").folder
     assert alive == [None, None]

@@ -12,6 +12,7 @@ from peft import LoraConfig, inject_adapter_in_model
 
 from tests.support import mini
 from tests.support.stock import stock_inputs, stock_pipeline
+from vacetune.wan.attention import Kernels
 from vacetune.wan.batch import Batch
 from vacetune.wan.objective import training_loss
 from vacetune.wan.settings import Full
@@ -68,10 +69,12 @@ def stock_step(full):
     return batch, loss.item(), mini.gradients(pipe.vace)
 
 
-def errors_against_stock(dtype, full=False, fold=False, fp8=False, stream=False, wan=False, **block_options):
+def errors_against_stock(
+    dtype, full=False, fold=False, fp8=False, stream=False, wan=False, offload=False, **block_options
+):
     batch, their_loss, their_gradients = stock_step(full)
     model = mini.denoiser(Full(init=None) if full else mini.LORA, Storage(DEVICE, dtype, fp8, stream, wan))
-    model.folds_text = fold
+    model.folds_text, model.offload.offloads_inputs = fold, offload
     for block in model.all_blocks:
         vars(block).update(block_options)
     loss = training_loss(model, batch.to(DEVICE))
@@ -87,10 +90,11 @@ PATHS = {
     "folded text, whole branch": {"fold": True, "full": True},
     "selective recompute": {"recompute": "selective"},
     "full recompute": {"recompute": "full", "fold": True},
-    "streamed and offloaded": {"recompute": "full", "stream": True, "offloads_input": True},
+    "streamed and offloaded": {"recompute": "full", "stream": True, "offload": True},
+    "streamed and offloaded, whole branch": {"recompute": "selective", "stream": True, "offload": True, "full": True},
     "Wan's precision": {"wan": True},
     "Wan's precision, whole branch": {"wan": True, "full": True, "recompute": "selective"},
-    "math attention": {"attention": "math"},
+    "math attention": {"kernels": Kernels("math")},
 }
 
 
@@ -104,7 +108,8 @@ def test_loss_and_gradients_equal_diffsynths(path, dtype):
 def test_each_attention_backend_agrees(backend):
     torch.use_deterministic_algorithms(False)
     assert (
-        max(errors_against_stock(torch.bfloat16, attention=backend, recompute="selective")) < TOLERANCE[torch.bfloat16]
+        max(errors_against_stock(torch.bfloat16, kernels=Kernels(backend), recompute="selective"))
+        < TOLERANCE[torch.bfloat16]
     )
 
 
@@ -117,6 +122,12 @@ def test_compiled_blocks_agree_and_compile_only_once():
     other = Batch.of([mini.sample_of(mini.random_plates(seed=1, caption="A much longer caption than the first."))])
     with torch.compiler.set_stance("fail_on_recompile"):
         training_loss(model, other.to(DEVICE)).backward()
+
+
+def test_compiled_blocks_agree_when_streamed_and_offloaded():
+    dtype = torch.float32 if DEVICE.type == "cpu" else torch.bfloat16
+    options = {"compiled": True, "recompute": "selective", "stream": True, "offload": True}
+    assert max(errors_against_stock(dtype, **options)) < TOLERANCE[dtype]
 
 
 def test_fp8_storage_stays_close_and_keeps_the_gradient():

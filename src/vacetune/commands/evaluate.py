@@ -12,6 +12,7 @@ from vacetune.commands.trained import (
     Trained,
     chosen_clips,
     denoisers,
+    inference_kernels,
     inference_settings,
     require_base,
     trained_experts,
@@ -40,10 +41,11 @@ def run(job: Job) -> None:
     with advice_on_memory():
         base = BaseModel.open(settings, ranks, inputs.dataset, job.folder)
         require_base(base.digests, lead)
+        kernels = inference_kernels(base, [probe.recipe for probe in probes])
         captions = [text for clip in clips for text in (clip.caption, *settings.sampling.captions(clip.caption))]
         base.fill([recipe for probe in probes for recipe in probe.recipes], captions)
-        before = _scores(base, denoisers(base, {}), probes, job.folder / "samples" / "base")
-        after = _scores(base, denoisers(base, experts), probes, job.folder / "samples" / "adapter")
+        before = _scores(base, denoisers(base, {}, kernels), probes, job.folder / "samples" / "base")
+        after = _scores(base, denoisers(base, experts, kernels), probes, job.folder / "samples" / "adapter")
     evaluation = _compared(before, after) | {"run": str(lead.folder), "step": lead.step, "scored_on": kind}
     ranks.first(lambda: _write(job.folder, evaluation, lead))
 

@@ -12,7 +12,7 @@ from vacetune.commands.base_model import BaseModel, advice_on_memory
 from vacetune.commands.cache import fill_for_training
 from vacetune.commands.inputs import Inputs
 from vacetune.commands.results import describe, write_results
-from vacetune.commands.trainee import denoiser_provider, load_state
+from vacetune.commands.trainee import announce_layout, denoiser_provider
 from vacetune.config import Job, Run
 from vacetune.data.panels import contact_sheet
 from vacetune.data.plan import Plan
@@ -24,6 +24,7 @@ from vacetune.training import checkpoint, environment, loop
 from vacetune.training.checkpoints import Checkpoints, saved_in
 from vacetune.training.loader import Loader
 from vacetune.training.metrics_file import MetricsFile
+from vacetune.training.model_setup import choose_layout, load_state
 from vacetune.training.record import Record, Start, differences, require_continuable
 from vacetune.training.settings import Wandb
 from vacetune.training.tracker import Tracker
@@ -65,7 +66,8 @@ class Finetune:
         step = self.ranks.first(lambda: self._starting_step(checkpoints, stored, changes))
         if stored:
             record = stored.model_copy(update={"config": record.config, "choices": record.choices, "result": None})
-        record.memory = replayed.memory if replayed else record.memory
+        if replayed:
+            record.memory, record.attention = replayed.memory, replayed.attention
         record.starts.append(self._start(step, changes))
         try:
             with advice_on_memory(), self._wandb(record) as wandb:
@@ -83,8 +85,13 @@ class Finetune:
     ) -> None:
         folder, settings, ranks, step = self.job.folder, self.settings, self.ranks, record.starts[-1].from_step
         plan, probes = self.inputs.plan(settings), self.inputs.probes(settings)
+        weights = denoiser_files(base.folder, settings.model)
+        layout = choose_layout(settings, weights, plan.buckets, ranks, record)
+        record.memory, record.attention = layout.memory_choice, layout.attention_choice
+        layout.make_room_for(base.vae, encodes_at_each_step=not settings.cache.enabled)
+        announce_layout(settings, layout, base.vae, plan.buckets, ranks)
         fill_for_training(base, plan, probes, after_step=step)
-        state, record.memory = load_state(base, plan, start, record.memory)
+        state = load_state(settings, weights, layout, ranks, start)
         if step:
             checkpoint.restore(state, checkpoints.path(step), step)
         ranks.first(lambda: self._reopen(record))
@@ -93,7 +100,12 @@ class Finetune:
             self._log_first_plates(wandb, plan)
         loader = Loader(plan, base.encodings, settings.trainer, settings.objective, levels_of(settings.model), ranks)
         validator = Validator(
-            settings.validation, base.scorer, probes, denoiser_provider(base, state), folder, settings.trainer.steps
+            settings.validation,
+            base.scorer,
+            probes,
+            denoiser_provider(base, state, layout),
+            folder,
+            settings.trainer.steps,
         )
         loop.train(state, loader, validator, checkpoints, tracker)
 

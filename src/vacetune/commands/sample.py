@@ -3,7 +3,14 @@
 from vacetune.commands.base_model import BaseModel, advice_on_memory
 from vacetune.commands.hardware import join_ranks
 from vacetune.commands.inputs import open_inputs
-from vacetune.commands.trained import chosen_clips, denoisers, inference_settings, require_base, trained_experts
+from vacetune.commands.trained import (
+    chosen_clips,
+    denoisers,
+    inference_kernels,
+    inference_settings,
+    require_base,
+    trained_experts,
+)
 from vacetune.config import Job
 from vacetune.console import counted, progress, say
 from vacetune.data.video_writer import write_video
@@ -22,11 +29,12 @@ def run(job: Job) -> None:
     with advice_on_memory():
         base = BaseModel.open(settings, ranks, inputs.dataset, job.folder)
         require_base(base.digests, lead)
+        denoiser_of = denoisers(base, experts, inference_kernels(base, recipes))
         base.fill(recipes, [text for recipe in recipes for text in sampling.captions(recipe.caption)])
         own = ranks.share(recipes)
         conditions = [condition_of(recipe, base.encodings, sampling) for recipe in own]
         with progress("Sampling", len(own) * sampling.steps) as advance:
-            latents = generate(settings.model, denoisers(base, experts), conditions, sampling, ranks.device, advance)
+            latents = generate(settings.model, denoiser_of, conditions, sampling, ranks.device, advance)
         for recipe, each in zip(own, latents, strict=True):
             video = base.vae.decode(each)[: recipe.real_frames]
             write_video(

@@ -1,6 +1,6 @@
 """What a stored run learned, for the commands that use it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,16 +11,21 @@ from vacetune.commands.run_folder import jobs_in, locate
 from vacetune.config import Job, Run, build_run
 from vacetune.console import command, say, warn
 from vacetune.data.control import Given
+from vacetune.data.recipe import Recipe
 from vacetune.data.sources.pairs import Pairs
 from vacetune.data.types import Clip
 from vacetune.errors import UserError
 from vacetune.tensors import tensors_digest
 from vacetune.training import checkpoint
 from vacetune.training.checkpoints import saved_in, step_of
+from vacetune.training.model_setup import attention_job
 from vacetune.training.record import Record, differences
 from vacetune.wan.adapter_file import Learned
+from vacetune.wan.attention import Kernels
 from vacetune.wan.denoiser import Denoiser
-from vacetune.wan.loading import denoiser_files, load_for_inference
+from vacetune.wan.kernel_choice import choose_kernels
+from vacetune.wan.loading import denoiser_files, empty_denoiser, load_for_inference
+from vacetune.wan.memory import tokens_of
 from vacetune.wan.settings import Model
 
 _NAMES_DATA = {"data", "data.root", "data.metadata", "data.labels_dir"}
@@ -132,7 +137,14 @@ def require_base(digests: dict[str, str], lead: Trained) -> None:
         warn(f"The base model's {' and '.join(changed)} files differ from those that the run was trained on.")
 
 
-def denoisers(base: BaseModel, experts: dict[str | None, Trained]) -> Callable[[Model], Denoiser]:
+def inference_kernels(base: BaseModel, recipes: Sequence[Recipe]) -> Kernels:
+    """Collective."""
+    denoiser, trainer = empty_denoiser(denoiser_files(base.folder, base.run.model)), base.run.trainer
+    job = attention_job(denoiser, base.storage, trainer, max(tokens_of(recipe.shape) for recipe in recipes))
+    return choose_kernels(job, trainer.attention, base.ranks, trains=False)
+
+
+def denoisers(base: BaseModel, experts: dict[str | None, Trained], kernels: Kernels) -> Callable[[Model], Denoiser]:
     """Loads an expert with what it learned. One that has no run here is the base model's."""
 
     def load(model: Model) -> Denoiser:
@@ -142,6 +154,7 @@ def denoisers(base: BaseModel, experts: dict[str | None, Trained]) -> Callable[[
             files, base.storage, trained.learned if trained else None, base.run.sampling.strength
         )
         denoiser.folds_text = base.run.trainer.folds_text(base.ranks.device.type)
+        denoiser.use_kernels(kernels)
         return denoiser
 
     return load

@@ -12,6 +12,7 @@ from vacetune.randomness import generator
 from vacetune.ranks import Ranks
 from vacetune.threads import ahead
 from vacetune.training.settings import Trainer
+from vacetune.training.uploads import Upload
 from vacetune.wan.batch import Batch, Latents, Sample
 from vacetune.wan.memory import tokens_of
 from vacetune.wan.settings import Objective
@@ -21,7 +22,7 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 
 @dataclass(frozen=True)
 class StepInputs:
-    batches: list[Batch]
+    uploads: list[Upload]  # this rank's micro-batches
     clip_ids: list[str]  # of the global batch
     tokens: int  # of the global batch
 
@@ -78,8 +79,9 @@ class Loader:
             tokens = tokens_of(draws[0].recipe.shape._replace(references=samples[0].latents.reference_count)) * len(
                 draws
             )
-            batches = [batch.pinned() if self.ranks.device.type == "cuda" else batch for batch in batches]
-            return StepInputs(batches, [draw.recipe.clip.id for draw in draws], tokens)
+            uploads = [Upload(batch, self.ranks.device) for batch in batches]
+            uploads[0].start()
+            return StepInputs(uploads, [draw.recipe.clip.id for draw in draws], tokens)
 
         # Plates still need the VAE, which must wait for its turn on the device.
         if not any(isinstance(each, Plates) for each in fetched):

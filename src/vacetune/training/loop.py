@@ -10,6 +10,7 @@ from vacetune.training.state import State
 from vacetune.training.step import performance, train_step
 from vacetune.training.stop import Stop
 from vacetune.training.tracker import Tracker
+from vacetune.training.uploads import one_ahead
 
 
 def train(state: State, loader: Loader, validator: Validator, checkpoints: Checkpoints, tracker: Tracker) -> None:
@@ -25,7 +26,7 @@ def train(state: State, loader: Loader, validator: Validator, checkpoints: Check
         validate_if_due()
         started = time.perf_counter()
         for inputs in loader.after(state.step):
-            row = train_step(state, inputs.batches, inputs.clip_ids)
+            row = train_step(state, one_ahead(inputs.uploads), inputs.clip_ids)
             if state.step % log_every == 0 or state.step == last_step:
                 tracker.log(state.step, row | performance(started, inputs.tokens, state.ranks.device))
             # Saving comes before validation, which can outlast the grace period of a preemption.

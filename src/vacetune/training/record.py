@@ -10,6 +10,7 @@ from vacetune.errors import UserError
 from vacetune.files import read_json, write_json
 from vacetune.migrations import RUN_VERSION, migrate_record
 from vacetune.settings import stable_name_of
+from vacetune.wan.settings import Attention
 
 MAX_RECORD_BYTES = 2**30
 # These change where things are, how the work is laid out, or what is looked at. None changes what is trained.
@@ -50,6 +51,13 @@ class MemoryChoice(BaseModel):
     full: int
     selective: int
     estimate_gb: float
+    offloads_inputs: bool = False
+
+
+class AttentionChoice(BaseModel):
+    made_for: str  # a digest of the settings and hardware
+    training: Attention
+    inference: Attention
 
 
 class Result(BaseModel):
@@ -70,6 +78,7 @@ class Record(BaseModel):
     weights: dict[str, str]
     plugins: dict[str, str] = {}  # class -> digest of its code
     memory: MemoryChoice | None = None
+    attention: AttentionChoice | None = None
     starts: list[Start] = []
     result: Result | None = None
 

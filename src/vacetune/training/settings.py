@@ -32,7 +32,7 @@ class Trainer(Settings):
             raise ValueError(
                 "cuDNN attention is not deterministic. Add trainer.deterministic=false, or use another backend."
             )
-        if self.fold_text and (self.compile or self.attention == "flash"):
+        if self.fold_text and (self.compile or self.attention.startswith("flash")):
             raise ValueError(
                 "Folded text would recompile for each caption length, and flash attention takes no bias. Unset it."
             )

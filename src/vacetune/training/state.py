@@ -10,10 +10,9 @@ import torch
 from torch import nn
 
 from vacetune.ranks import Ranks
-from vacetune.training.settings import Optim, Trainer
+from vacetune.training.settings import Optim
 from vacetune.wan.block import Block
 from vacetune.wan.denoiser import Denoiser
-from vacetune.wan.memory import Recomputation
 from vacetune.wan.storage import Storage
 
 
@@ -25,9 +24,9 @@ class State:
     step: int = 0  # the last one that was completed
     gradients_seen: bool = False
 
-    @cached_property
-    def trainable(self) -> dict[str, nn.Parameter]:
-        return {name: weight for name, weight in self.denoiser.named_parameters() if weight.requires_grad}
+    def __post_init__(self) -> None:
+        # Listed now, because after a forward pass FSDP leaves gathered copies in the place of some shards.
+        self.trainable = {name: weight for name, weight in self.denoiser.named_parameters() if weight.requires_grad}
 
     @cached_property
     def trainable_is_sharded(self) -> bool:
@@ -47,15 +46,6 @@ def set_determinism(deterministic: bool) -> None:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(deterministic)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-
-
-def tune(
-    denoiser: Denoiser, trainer: Trainer, plan: Recomputation, offload_activations: bool, device: torch.device
-) -> None:
-    denoiser.folds_text = trainer.folds_text(device.type)
-    for block, mode in zip(denoiser.all_blocks, plan.modes(len(denoiser.all_blocks)), strict=True):
-        block.recompute, block.offloads_input = mode, offload_activations
-        block.attention, block.compiled = trainer.attention, trainer.compile
 
 
 def sharder(ranks: Ranks, storage: Storage, shards_trainable: bool) -> Callable[[nn.Module], None]:

@@ -4,7 +4,7 @@ import math
 import resource
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,18 +12,17 @@ from torch import Tensor
 from vacetune.errors import Diverged, UserError
 from vacetune.training.state import State
 from vacetune.wan.batch import Batch
+from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.memory import GB
 from vacetune.wan.objective import training_loss
 
 
-def train_step(state: State, batches: Sequence[Batch], clip_ids: Sequence[str] = ()) -> dict[str, float]:
+def train_step(state: State, batches: Iterable[Batch], clip_ids: Sequence[str] = ()) -> dict[str, float]:
     """`batches` are this rank's micro-batches. The host waits for the device once, before the update."""
     step, weights, device = state.step + 1, list(state.trainable.values()), state.ranks.device
     total = torch.zeros((), device=device)
     for batch in batches:
-        loss = training_loss(state.denoiser, batch.to(device))
-        loss.backward()
-        total += loss.detach()
+        total += accumulate_gradients(state.denoiser, batch.to(device))
     if missing := [name for name, weight in state.trainable.items() if weight.grad is None]:
         raise UserError(
             f"{len(missing)} trainable tensors get no gradient, such as {missing[0]}. Check adapter.targets."
@@ -43,6 +42,13 @@ def train_step(state: State, batches: Sequence[Batch], clip_ids: Sequence[str] =
     state.optimizer.zero_grad()
     state.step = step
     return {"train/loss": mean_loss, "train/grad_norm": grad_norm, "train/lr": lr}
+
+
+def accumulate_gradients(denoiser: Denoiser, batch: Batch) -> Tensor:
+    """The loss of one micro-batch. Its graph, and the host memory that it holds, is gone before the next one's."""
+    loss = training_loss(denoiser, batch)
+    loss.backward()
+    return loss.detach()
 
 
 def _average_over_ranks(tensors: list[Tensor], ranks: int) -> None:

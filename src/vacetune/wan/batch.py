@@ -92,10 +92,13 @@ class Batch:
         )
 
     def pinned(self) -> "Batch":
-        return Batch(*(getattr(self, field.name).pin_memory() for field in fields(self)))
+        return Batch(*(tensor.pin_memory() for tensor in self.tensors()))
+
+    def tensors(self) -> list[Tensor]:
+        return [getattr(self, field.name) for field in fields(self)]
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch(*(getattr(self, field.name).to(device, non_blocking=True) for field in fields(self)))
+        return Batch(*(tensor.to(device, non_blocking=True) for tensor in self.tensors()))
 
 
 def seeded_noise(shape: Sequence[int], seed: int) -> Tensor:

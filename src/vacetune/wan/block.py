@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any, Literal
 
@@ -11,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from vacetune.wan.operations import attend, layer_norm, like, linear, rms_norm, rotate
-from vacetune.wan.settings import Attention
+from vacetune.wan.attention import Kernels, attend
+from vacetune.wan.operations import layer_norm, like, linear, rms_norm, rotate
 
 # selective: compute the block again in the backward pass, all but its self-attention.
 Recompute = Literal["none", "selective", "full"]
@@ -32,16 +31,13 @@ class Block(nn.Module):
         for name, child in stock.named_children():
             self.add_module(name, child)
         self.recompute: Recompute = "none"
-        self.attention: Attention = "auto"
-        self.offloads_input = False
+        self.kernels = Kernels()
         self.compiled = False
 
     def forward(self, x: Tensor, main: Tensor | None, *shared: Any) -> tuple[Tensor, ...]:
         if not torch.is_grad_enabled():
             return self.compute(x, main, *shared)
-        run = _compiled() if self.compiled else _run
-        with torch.autograd.graph.save_on_cpu(pin_memory=x.is_cuda) if self.offloads_input else nullcontext():
-            return run(self, x, main, *shared)
+        return (_compiled() if self.compiled else _run)(self, x, main, *shared)
 
     def compute(
         self, x: Tensor, main: Tensor | None, text: Tensor, text_bias: Tensor | None, time: Tensor, rope: Tensor
@@ -57,11 +53,11 @@ class Block(nn.Module):
             rotate(rms_norm(own.norm_q, linear(own.q, h)), rope),
             rotate(rms_norm(own.norm_k, linear(own.k, h)), rope),
         )
-        x = torch.addcmul(x, gate1, linear(own.o, attend(q, k, linear(own.v, h), own.num_heads, self.attention)))
+        x = torch.addcmul(x, gate1, linear(own.o, attend(q, k, linear(own.v, h), own.num_heads, self.kernels)))
 
         cross, h = self.cross_attn, layer_norm(self.norm3, x).to(dtype)
         q, k = rms_norm(cross.norm_q, linear(cross.q, h)), rms_norm(cross.norm_k, linear(cross.k, text))
-        x = x + linear(cross.o, attend(q, k, linear(cross.v, text), cross.num_heads, self.attention, text_bias))
+        x = x + linear(cross.o, attend(q, k, linear(cross.v, text), cross.num_heads, self.kernels, text_bias))
 
         h = torch.addcmul(shift2, layer_norm(self.norm2, x), 1 + scale2).to(dtype)
         x = torch.addcmul(x, gate2, linear(self.ffn[2], functional.gelu(linear(self.ffn[0], h), approximate="tanh")))

@@ -10,7 +10,9 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional
 
+from vacetune.wan.attention import Kernels
 from vacetune.wan.block import Block
+from vacetune.wan.offload import Offload
 from vacetune.wan.operations import like, linear
 from vacetune.wan.settings import TEXT_TOKENS
 
@@ -62,11 +64,25 @@ class Denoiser(nn.Module):
         self.head_width: int = dit.blocks[0].self_attn.head_dim
         self.time_width: int = dit.freq_dim
         self.folds_text = False
+        self.heads: int = dit.blocks[0].self_attn.num_heads
+        self.offload = Offload(len(self.all_blocks), torch.device("cpu"))
         self.compute_dtype = self.residual_dtype = torch.float32
 
     @property
     def all_blocks(self) -> list[Block]:
         return [module for module in self.modules() if isinstance(module, Block)]
+
+    @property
+    def blocks_in_order(self) -> list[Block]:
+        """As the forward pass runs them. Each VACE block comes just before the block that takes its hint."""
+        blocks: list[Any] = []
+        for index, block in enumerate(self.blocks):
+            blocks += [self.vace_blocks[self.vace_layers[index]], block] if index in self.vace_layers else [block]
+        return blocks
+
+    def use_kernels(self, kernels: Kernels) -> None:
+        for block in self.all_blocks:
+            block.kernels = kernels
 
     def forward(self, noisy: Tensor, timesteps: Tensor, text: Tensor, context: Tensor) -> Tensor:
         """The predicted velocity. Timesteps stay fp32: bf16 can tell only 294 of the 1,000 apart."""
@@ -80,13 +96,14 @@ class Denoiser(nn.Module):
         )
         x = self.patch_embedding(noisy.to(dtype)).to(residual)
         control = self.vace_patch_embedding(context.to(dtype)).to(residual)
-        for index, block in enumerate(self.blocks):
-            hint = None
-            # Each hint is made just before its use, so that no more than one is alive.
-            if index in self.vace_layers:
-                control, hint = self.vace_blocks[self.vace_layers[index]](control, x if index == 0 else None, *shared)
-            (x,) = block(x, None, *shared)
-            x = x if hint is None else x + hint
+        blocks, hint = self.blocks_in_order, None
+        blocks[0].kernels.activate()
+        for position, block in enumerate(blocks):
+            if hasattr(block, "after_proj"):
+                control, hint = self.offload.run(position, block, control, x if position == 0 else None, *shared)
+            else:
+                (x,) = self.offload.run(position, block, x, None, *shared)
+                x, hint = x if hint is None else x + hint, None
         return rearrange(self.head(x, time), "b (t h w) (y x c) -> b c t (h y) (w x)", t=frames, h=grid[1], y=2, x=2)
 
     def _embedded_text(self, text: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -97,7 +114,9 @@ class Denoiser(nn.Module):
         # Two keys, because bf16 would round one log-count by over 1%. The first is exact, the second takes the rest.
         most = math.floor(math.log(padding - 1) * 16) / 16
         bias = torch.tensor([0] * text.shape[1] + [most, math.log(padding - math.exp(most))], dtype=text.dtype)
-        return self.text_embedding(functional.pad(text, (0, 0, 0, 2))), like(bias.view(1, 1, 1, -1), text)
+        return self.text_embedding(functional.pad(text, (0, 0, 0, 2))), bias.view(1, 1, 1, -1).to(
+            text.device, non_blocking=True
+        )
 
 
 @lru_cache(maxsize=32)

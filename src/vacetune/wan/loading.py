@@ -13,6 +13,7 @@ from vacetune.wan.adapter_file import DOWN, UP, Learned
 from vacetune.wan.block import Block
 from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.folder import ModelFolder
+from vacetune.wan.offload import Offload
 from vacetune.wan.settings import Adapter, Lora, Model
 from vacetune.wan.storage import Storage
 from vacetune.wan.weights import WeightFiles, Weights
@@ -47,14 +48,22 @@ def load_for_training(
     """Fill an empty denoiser. Each block is sharded as soon as it is filled, so the whole never sits on one device."""
     start = start or Learned({})
     start.require_fit({name: list(weight.shape) for name, weight in denoiser.named_parameters()})
+    add_adapter(denoiser, adapter)
     if isinstance(adapter, Lora):
-        _add_lora(denoiser, adapter.rank, adapter.alpha, list(adapter.targets))
         _require_room(start, denoiser, adapter)
         _fill(denoiser, _lora_values(base, start, adapter.rank / adapter.alpha, seed), storage, shard)
     else:
+        _fill(denoiser, lambda name, shape: start.merged(name, base[name]), storage, shard)
+    return denoiser
+
+
+def add_adapter(denoiser: Denoiser, adapter: Adapter) -> Denoiser:
+    """Give an empty denoiser its trainable weights, still empty."""
+    if isinstance(adapter, Lora):
+        _add_lora(denoiser, adapter.rank, adapter.alpha, list(adapter.targets))
+    else:
         denoiser.vace_blocks.requires_grad_()
         denoiser.vace_patch_embedding.requires_grad_()
-        _fill(denoiser, lambda name, shape: start.merged(name, base[name]), storage, shard)
     return denoiser
 
 
@@ -117,17 +126,18 @@ def _fill(
     ]
     units += [(name, unit) for name, unit in denoiser.named_children() if not name.endswith("blocks")]
     denoiser.compute_dtype, denoiser.residual_dtype = storage.compute_dtype, storage.residual_dtype
+    denoiser.offload = Offload(len(denoiser.all_blocks), storage.device)
     for prefix, unit in units:
         for name, empty in list(unit.named_parameters(prefix)):
             owner, _, attribute = name.rpartition(".")
             tensor = value(name.replace(".base_layer.", ".").replace(".default.", "."), empty.shape)
             _place(denoiser.get_submodule(owner), attribute, tensor, empty.requires_grad, name, storage)
+        if storage.stream_blocks and isinstance(unit, Block):
+            denoiser.offload.stream_weights(denoiser.blocks_in_order.index(unit), unit)
         shard(unit)
 
 
 def _place(owner: Any, attribute: str, tensor: Tensor, trainable: bool, name: str, storage: Storage) -> None:
-    streamed = storage.stream_blocks and "blocks." in name and not trainable
-    device = torch.device("cpu") if streamed else storage.device
     dtype = torch.float32 if trainable else storage.dtype_of(name, tensor.ndim)
     if dtype == torch.float8_e4m3fn:
         # A scale for each row: typical weights lie below fp8's smallest normal number.
@@ -137,6 +147,4 @@ def _place(owner: Any, attribute: str, tensor: Tensor, trainable: bool, name: st
         scale = (tensor.abs().amax(dim=1, keepdim=True).clamp(min=1e-12) / largest).to(storage.dtype)
         owner.register_buffer("weight_scale", scale.to(storage.device))
         tensor = (tensor.float() / scale).clamp(-largest, largest)
-    tensor = tensor.to(device, dtype, copy=True)
-    pinned = streamed and storage.device.type == "cuda"
-    setattr(owner, attribute, nn.Parameter(tensor.pin_memory() if pinned else tensor, requires_grad=trainable))
+    setattr(owner, attribute, nn.Parameter(tensor.to(storage.device, dtype, copy=True), requires_grad=trainable))

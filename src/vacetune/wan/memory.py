@@ -1,20 +1,36 @@
 """Choosing the least recomputation that fits a device."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import psutil
 import torch
+from torch import nn
 
 from vacetune.data.types import Shape
-from vacetune.wan.block import Recompute
+from vacetune.wan.block import Block, Recompute
 from vacetune.wan.denoiser import Denoiser
+from vacetune.wan.offload import pinned_sizes
 from vacetune.wan.settings import Memory
+from vacetune.wan.storage import Storage
 
 GB = 1e9
-# For the allocator's fragments, library workspaces and the CUDA context.
+# The share of the free memory that a plan may use. The rest is for the allocator's fragments and libraries' workspaces.
 HEADROOM = 0.88
+
+# What a block saves for its backward pass, in streams, beside the FFN's inner tensors.
+_LAYER_NORM_STREAMS = 3  # the input of each
+_FROZEN_STREAMS = 9.2  # three RMS norms' inputs, q, k, v, the cross-attention's q, both outputs, and their statistics
+_UNFUSED_RMS_NORM_STREAMS = 3  # on a CPU, each of the three saves its input in fp32
+_LINEAR_INPUT_STREAMS = 5.3  # the inputs of trained layers that nothing else saves, and LoRA's narrow products
+_MODULATION_STREAMS = 5  # when they train: what the two scales and two gates multiply, and the hint's input
+_ATTENTION_OUTPUT_STREAMS = 1.05  # the output, and a log-sum for each head
+_GRADIENT_STREAMS = 4  # on their way through a block: of both residual streams, a hint, and the layer's own input
+# A token is 4 latent positions. Two micro-batches hold 16 channels of target and of fp32 noise and 96 of context; the
+# loss adds a few fp32 copies of the 16, and RoPE 128 fp32 values.
+_BATCH_BYTES_FOR_A_TOKEN = 4096
 
 
 class Recomputation(NamedTuple):
@@ -41,36 +57,74 @@ def tokens_of(shape: Shape) -> int:
 def device_budget(device: torch.device, ranks_on_host: int) -> float:
     """The bytes that a loaded denoiser and its steps may take, given that it is not loaded yet."""
     if device.type == "cuda":
+        torch.cuda.empty_cache()
         return HEADROOM * torch.cuda.mem_get_info(device)[0]
     return HEADROOM * psutil.virtual_memory().available / ranks_on_host
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """An estimate of the peak bytes on the device. Tests compare it with traced allocations at full size."""
+    """An estimate of a training step's peak bytes on one rank. Tests compare it with CUDA's allocator at full size.
 
-    denoiser: Denoiser
+    Activations are counted in streams. A stream is one tensor of tokens x width, as blocks pass it on.
+    """
+
+    denoiser: Denoiser  # with its adapter; its weights may be empty
+    storage: Storage
     settings: Memory
     tokens: int  # in one micro-batch
+    shards: int = 1
+    multiprocessors: int = 0  # as in `Kernels`
 
     def bytes(self, plan: Recomputation) -> float:
-        denoiser = self.denoiser
-        stream = self.tokens * denoiser.width * denoiser.head.head.weight.element_size()
-        kept = 0.0
-        for block, mode in zip(denoiser.all_blocks, plan.modes(len(denoiser.all_blocks)), strict=True):
-            if mode == "none":
-                kept += self._streams(block) * stream + self._cast_copies(block)
-            else:
-                kept += stream * ((not self.settings.offload_activations) + 1.05 * (mode == "selective"))
-        # The block whose gradients are being worked out, and the gradients on their way through it.
-        last = denoiser.vace_blocks[-1]
-        working = (self._streams(last) * any(plan) + 7 + 2 * denoiser.ffn_width / denoiser.width) * stream
-        return self._weights() + kept + working + 2 * self._block_bytes(last) + self.tokens * 4096
+        blocks, last = self.denoiser.all_blocks, self.denoiser.vace_blocks[-1]
+        kept = sum(self._kept(block, mode) for block, mode in zip(blocks, plan.modes(len(blocks)), strict=True))
+        # The block whose gradients are being worked out holds all its activations again, and its FFN's gradient.
+        working = self._kept(last, "none") * any(plan) + self._hidden * self._stream
+        # FlashAttention 2 gives each multiprocessor an fp32 copy of one head's queries, in memory that nothing shares.
+        working += 4 * self.multiprocessors * self.tokens * self.denoiser.head_width
+        working += (_GRADIENT_STREAMS + 2 * self.offloads_inputs) * self._residual_stream
+        return self.resident_bytes + kept + working + self.tokens * _BATCH_BYTES_FOR_A_TOKEN
+
+    @property
+    def offloads_inputs(self) -> bool:
+        return bool(self.settings.offload_activations)
+
+    def offloading_if_needed(self, budget: float) -> "Footprint":
+        """Where the user left it to us, blocks' inputs go to the host only if no recomputation alone fits a card."""
+        may = self.settings.offload_activations is None and self.settings.recompute != "none"
+        if may and self.storage.device.type == "cuda" and self.bytes(self.choose(budget)) > budget:
+            return replace(self, settings=self.settings.replace(offload_activations=True))
+        return self
 
     def choose(self, budget: float) -> Recomputation:
         """The cheapest plan that fits, or else the smallest."""
         plans = list(self._plans())
         return next((plan for plan in plans if self.bytes(plan) <= budget), plans[-1])
+
+    @cached_property
+    def resident_bytes(self) -> float:
+        """What stays on the device between steps: weights, the optimizer's state, and two blocks on their way."""
+        sharded_trainable = self.shards if self.denoiser.vace_patch_embedding.weight.requires_grad else 1
+        # A trainable weight also has a gradient, AdamW's two moments, and a passing copy for the update or all-reduce.
+        total = 5 * self.trainable_bytes / sharded_trainable
+        in_blocks = sum(self._frozen_bytes.values())
+        total += 0 if self.storage.stream_blocks else in_blocks / self.shards
+        if self.storage.stream_blocks or self.shards > 1:
+            # FSDP holds each of the two both as gathered and as unpacked.
+            total += (2 if self.shards == 1 else 4) * max(map(self._cast_bytes, self.denoiser.all_blocks))
+        return total + sum(self._stored_bytes(name, weight) for name, weight in self._outside_blocks())
+
+    @cached_property
+    def trainable_bytes(self) -> int:
+        return sum(4 * weight.numel() for weight in self.denoiser.parameters() if weight.requires_grad)
+
+    @property
+    def pinned_bytes(self) -> float:
+        """What the memory switches keep on the host."""
+        weights = sum(sum(pinned_sizes(size)) for size in self._frozen_bytes.values()) * self.storage.stream_blocks
+        inputs = len(self.denoiser.all_blocks) * sum(pinned_sizes(self._residual_stream))
+        return weights + inputs * self.offloads_inputs
 
     def _plans(self) -> Iterator[Recomputation]:
         blocks, mode = len(self.denoiser.all_blocks), self.settings.recompute
@@ -81,25 +135,57 @@ class Footprint:
             yield from (Recomputation(0, selective) for selective in range(blocks))
         yield from (Recomputation(full, blocks - full) for full in range(blocks + 1))
 
-    def _streams(self, block: torch.nn.Module) -> float:
-        """What a block saves for its backward pass, in tensors the size of its input."""
-        hidden = self.denoiser.ffn_width / self.denoiser.width
-        frozen = 14.6 + hidden
-        if not any(weight.requires_grad for weight in block.parameters()):
-            return frozen
-        return frozen + 3.3 + hidden + (8 if block.get_parameter("modulation").requires_grad else 0)
+    def _kept(self, block: nn.Module, mode: Recompute) -> float:
+        """The bytes that a block holds from its forward pass until its backward pass."""
+        if mode == "none":
+            return self._saved_bytes[block]
+        own_input = self._residual_stream * (not self.offloads_inputs)
+        return own_input + _ATTENTION_OUTPUT_STREAMS * self._stream * (mode == "selective")
 
-    def _block_bytes(self, block: torch.nn.Module) -> int:
-        return sum(weight.numel() for weight in block.parameters()) * self.denoiser.head.head.weight.element_size()
+    @cached_property
+    def _saved_bytes(self) -> dict[nn.Module, float]:
+        saved: dict[nn.Module, float] = {}
+        for block in self.denoiser.all_blocks:
+            trains_all, streams = block.modulation.requires_grad, _FROZEN_STREAMS + self._hidden
+            residual_streams = _LAYER_NORM_STREAMS + _MODULATION_STREAMS * trains_all
+            if self.storage.device.type == "cpu":
+                streams += _UNFUSED_RMS_NORM_STREAMS
+            if any(weight.requires_grad for weight in block.parameters()):
+                streams += _LINEAR_INPUT_STREAMS + self._hidden
+            # A weight that is cast on use is saved as its copy.
+            is_cast = trains_all or self.storage.fp8 or self.storage.dtype != self.storage.compute_dtype
+            saved[block] = (
+                streams * self._stream + residual_streams * self._residual_stream + is_cast * self._cast_bytes(block)
+            )
+        return saved
 
-    def _cast_copies(self, block: torch.nn.Module) -> int:
-        return self._block_bytes(block) if block.get_parameter("modulation").requires_grad else 0
+    @cached_property
+    def _frozen_bytes(self) -> dict[str, int]:
+        """By block."""
+        return {
+            prefix: sum(self._stored_bytes(name, weight) for name, weight in block.named_parameters(prefix))
+            for prefix, block in self.denoiser.named_modules()
+            if isinstance(block, Block)
+        }
 
-    def _weights(self) -> int:
-        device, total = self.denoiser.head.head.weight.device, 0
-        for weight in self.denoiser.parameters():
-            local = weight.to_local() if hasattr(weight, "to_local") else weight
-            # A trainable weight also has a gradient, a copy of that for the all-reduce, and AdamW's two moments.
-            copies = (4 if hasattr(weight, "to_local") else 5) if weight.requires_grad else 1
-            total += copies * local.numel() * local.element_size() * (local.device == device)
-        return total
+    def _outside_blocks(self) -> Iterator[tuple[str, nn.Parameter]]:
+        return (each for each in self.denoiser.named_parameters() if "blocks." not in each[0])
+
+    def _stored_bytes(self, name: str, weight: nn.Parameter) -> int:
+        return 0 if weight.requires_grad else weight.numel() * self.storage.dtype_of(name, weight.ndim).itemsize
+
+    def _cast_bytes(self, block: nn.Module) -> int:
+        return sum(weight.numel() for weight in block.parameters()) * self.storage.compute_dtype.itemsize
+
+    @property
+    def _hidden(self) -> float:
+        """The FFN's inner tensor, in streams."""
+        return self.denoiser.ffn_width / self.denoiser.width
+
+    @property
+    def _stream(self) -> int:
+        return self.tokens * self.denoiser.width * self.storage.compute_dtype.itemsize
+
+    @property
+    def _residual_stream(self) -> int:
+        return self.tokens * self.denoiser.width * self.storage.residual_dtype.itemsize

@@ -1,30 +1,18 @@
 """DiffSynth's layers as plain functions.
 
-Each weight is brought to its input's device and dtype as it is used. That one rule serves fp32 trainable weights on a
-bf16 base, fp8 storage, and weights that stay on the host.
+Each weight is cast to its input's dtype as it is used. That one rule serves fp32 trainable weights on a bf16 base, fp8
+storage, and bf16 weights on hardware that computes in fp32.
 """
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
-
-from vacetune.wan.settings import Attention
-
-_BACKENDS = {
-    "flash": SDPBackend.FLASH_ATTENTION,
-    "cudnn": SDPBackend.CUDNN_ATTENTION,
-    "efficient": SDPBackend.EFFICIENT_ATTENTION,
-    "math": SDPBackend.MATH,
-}
 
 
 def like(weight: Tensor, x: Tensor) -> Tensor:
-    # In two steps, so that a streamed fp8 weight crosses the bus at its small size.
-    return weight.to(x.device, non_blocking=True).to(x.dtype)
+    return weight.to(x.dtype)
 
 
 def linear(layer: Any, x: Tensor) -> Tensor:
@@ -60,9 +48,3 @@ def rotate(x: Tensor, rope: Tensor) -> Tensor:
     else:
         turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(rope))
     return turned.flatten(-3).to(x.dtype)
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, backend: Attention, bias: Tensor | None = None) -> Tensor:
-    q, k, v = (each.unflatten(-1, (heads, -1)).transpose(1, 2) for each in (q, k, v))
-    with nullcontext() if backend == "auto" else sdpa_kernel(_BACKENDS[backend]):
-        return functional.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(2)

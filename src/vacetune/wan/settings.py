@@ -24,7 +24,7 @@ Target = Literal[
     "self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o",
     "cross_attn.q", "cross_attn.k", "cross_attn.v", "cross_attn.o",
 ]  # fmt: skip
-Attention = Literal["auto", "flash", "cudnn", "efficient", "math"]
+Attention = Literal["auto", "flash", "flash3", "flash4", "cudnn", "efficient", "math"]
 
 
 class Model(Settings):
@@ -131,12 +131,12 @@ class Memory(Settings):
     budget_gb: PositiveFloat | None
     fp8: bool
     stream_blocks: bool
-    offload_activations: bool
+    offload_activations: bool | None
 
     @property
     def needs_recompute(self) -> bool:
         """Without it, the backward pass would hold on to what these settings are meant to free."""
-        return self.fp8 or self.stream_blocks or self.offload_activations
+        return self.fp8 or self.stream_blocks or bool(self.offload_activations)
 
     @model_validator(mode="after")
     def _savings_take_effect(self) -> Self:

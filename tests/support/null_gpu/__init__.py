@@ -7,6 +7,7 @@ times are not, so nothing that passes here has run on a GPU.
 import ctypes
 import hashlib
 import json
+import math
 import os
 import re
 import subprocess
@@ -84,6 +85,13 @@ def counters():
     read = ctypes.CDLL(None).null_stat
     read.restype = ctypes.c_size_t
     return {name: read(index) for index, name in enumerate(["held", "pinned", "up", "down", "syncs", "launches"])}
+
+
+def wave_fills(trace, card):
+    """For each launch that NULL_TRACE printed, the share of its waves that it fills, at one block a multiprocessor."""
+    size = CARDS[card][1]
+    blocks = [math.prod(map(int, grid)) for grid in re.findall(r"LAUNCH grid=(\d+),(\d+),(\d+)", trace)]
+    return [count / (math.ceil(count / size) * size) for count in blocks]
 
 
 @cache

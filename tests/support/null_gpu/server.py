@@ -1,5 +1,6 @@
 """Pays for the imports once, and then forks the ranks of each job that it reads from its input."""
 
+import faulthandler
 import gc
 import json
 import multiprocessing
@@ -29,6 +30,7 @@ def work(job, rank):
     log = os.open(Path(job["scratch"], "log"), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     for stream in (1, 2):
         os.dup2(log, stream)
+    faulthandler.enable(2)
     os.environ.update(job["environments"][rank])
     os.chdir(job["folder"])
     result = pkgutil.resolve_name(job["function"])(*job["arguments"])

@@ -1,0 +1,138 @@
+"""Laying out the denoiser that is trained: its sharding, attention kernels and recomputation, and then loading it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+
+from vacetune import launcher
+from vacetune.data.types import Shape
+from vacetune.devices import device_name
+from vacetune.files import digest
+from vacetune.ranks import Ranks
+from vacetune.training.record import AttentionChoice, MemoryChoice, Record
+from vacetune.training.settings import Optim, Trainer
+from vacetune.training.state import State, sharder
+from vacetune.wan.adapter_file import Learned
+from vacetune.wan.attention import Kernels
+from vacetune.wan.denoiser import Denoiser
+from vacetune.wan.encoders import VideoEncoder
+from vacetune.wan.kernel_choice import AttentionJob, choose_kernels
+from vacetune.wan.loading import add_adapter, empty_denoiser, load_for_training
+from vacetune.wan.memory import GB, Footprint, Recomputation, device_budget, tokens_of
+from vacetune.wan.settings import Adapter, Full, Memory, Model
+from vacetune.wan.storage import Storage
+from vacetune.wan.weights import Weights
+
+LARGE_WIDTH = 5120
+
+
+class ModelSections(Protocol):
+    """The sections of a run's config that decide how its denoiser is laid out."""
+
+    seed: int
+    model: Model
+    adapter: Adapter
+    optim: Optim
+    trainer: Trainer
+    memory: Memory
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that is chosen for a denoiser before it is loaded."""
+
+    footprint: Footprint
+    budget: float  # bytes
+    recomputation: Recomputation
+    attention_job: AttentionJob
+    kernels: Kernels
+    # The same choices as a record keeps them, so that a resume on the same hardware repeats them.
+    memory_choice: MemoryChoice
+    attention_choice: AttentionChoice
+
+    @property
+    def sharded(self) -> bool:
+        return self.footprint.shards > 1
+
+    @property
+    def step_bytes(self) -> float:
+        return self.footprint.bytes(self.recomputation)
+
+    def make_room_for(self, vae: VideoEncoder, encodes_at_each_step: bool) -> None:
+        """The VAE runs between steps, when only the denoiser's weights and optimizer are on the device."""
+        vae.decode_room = self.budget - self.footprint.resident_bytes
+        if encodes_at_each_step:
+            vae.encode_room -= self.footprint.resident_bytes
+
+
+def choose_layout(
+    config: ModelSections, weights: Weights, shapes: Collection[Shape], ranks: Ranks, earlier: Record | None = None
+) -> Layout:
+    """Collective. `shapes` are those of the training clips. No weight is read."""
+    trainer, memory, device = config.trainer, config.memory, device_name(ranks.device)
+    storage = Storage.of(config.model, memory, ranks.device)
+    denoiser, tokens = add_adapter(empty_denoiser(weights), config.adapter), max(map(tokens_of, shapes))
+
+    job, before = attention_job(denoiser, storage, trainer, tokens), earlier.attention if earlier else None
+    kernels_for = digest([device, trainer.attention, job.has_text_bias])
+    repeated_kernels = Kernels(before.training, before.inference) if before and before.made_for == kernels_for else None
+    kernels = choose_kernels(job, trainer.attention, ranks, trains=True, earlier=repeated_kernels)
+
+    sharded = _is_sharded(config, ranks)
+    micro_batch = min(trainer.micro_batch_size, -(-(trainer.batch_size or 1) // ranks.count))
+    shards = ranks.count if sharded else 1
+    footprint = Footprint(denoiser, storage, memory, micro_batch * tokens, shards, kernels.multiprocessors)
+    budget = min(ranks.gather(device_budget(ranks.device, ranks.count)))
+    budget = memory.budget_gb * GB if memory.budget_gb else budget
+    memory_for = digest([memory.identity(), micro_batch, sharded, ranks.count, device])
+    if earlier and (last := earlier.memory) and last.made_for == memory_for:
+        plan = Recomputation(last.full, last.selective)
+        if last.offloads_inputs:
+            footprint = replace(footprint, settings=memory.replace(offload_activations=True))
+    else:
+        footprint = footprint.offloading_if_needed(budget)
+        plan = footprint.choose(budget)
+    memory_choice = MemoryChoice(
+        made_for=memory_for,
+        **plan._asdict(),
+        estimate_gb=round(footprint.bytes(plan) / GB, 3),
+        offloads_inputs=footprint.offloads_inputs,
+    )
+    attention_choice = AttentionChoice(made_for=kernels_for, training=kernels.training, inference=kernels.inference)
+    return Layout(footprint, budget, plan, job, kernels, memory_choice, attention_choice)
+
+
+def attention_job(denoiser: Denoiser, storage: Storage, trainer: Trainer, tokens: int) -> AttentionJob:
+    device, folds_text = storage.device, trainer.folds_text(storage.device.type)
+    heads = denoiser.heads, denoiser.head_width
+    return AttentionJob(device, storage.compute_dtype, *heads, tokens, folds_text, trainer.deterministic)
+
+
+def load_state(
+    config: ModelSections, weights: Weights, layout: Layout, ranks: Ranks, start: Learned | None = None
+) -> State:
+    """Collective. The denoiser and its optimizer, ready for step 1."""
+    storage = layout.footprint.storage
+    if ranks.device.type == "cuda":
+        # So that the logged peak is this run's, and not the encoders' or an earlier job's.
+        torch.cuda.reset_peak_memory_stats(ranks.device)
+    shard = sharder(ranks, storage, isinstance(config.adapter, Full)) if layout.sharded else lambda unit: None
+    denoiser = load_for_training(empty_denoiser(weights), weights, storage, config.adapter, config.seed, start, shard)
+    shard(denoiser)
+    denoiser.folds_text = layout.attention_job.has_text_bias
+    denoiser.offload.offloads_inputs = layout.footprint.offloads_inputs
+    denoiser.use_kernels(layout.kernels)
+    for block, mode in zip(denoiser.all_blocks, layout.recomputation.modes(len(denoiser.all_blocks)), strict=True):
+        block.recompute, block.compiled = mode, config.trainer.compile
+    # Loading a large model from a slow disk may take one rank longer than a step's collectives would wait.
+    ranks.gather(None)
+    return State(denoiser, config.optim, ranks)
+
+
+def _is_sharded(config: ModelSections, ranks: Ranks) -> bool:
+    if ranks.count == 1 or config.trainer.sharding != "auto":
+        return ranks.count > 1 and config.trainer.sharding == "fsdp"
+    wanted = launcher.asks_for_fsdp() or isinstance(config.adapter, Full) or config.model.width >= LARGE_WIDTH
+    return wanted and not (config.memory.fp8 or config.memory.stream_blocks)

@@ -1,0 +1,48 @@
+"""Batches on their way to the device, on a stream beside the computation."""
+
+from collections.abc import Iterable, Iterator
+from functools import cache
+
+import torch
+
+from vacetune.wan.batch import Batch
+
+
+class Upload:
+    """One micro-batch. Any thread may start its copy; on a CPU there is none."""
+
+    def __init__(self, batch: Batch, device: torch.device) -> None:
+        self.batch, self._device = batch.pinned() if device.type == "cuda" else batch, device
+        self._copy: tuple[Batch, torch.cuda.Event] | None = None
+
+    def start(self) -> None:
+        if self._device.type == "cuda" and self._copy is None:
+            with torch.cuda.stream(stream := _stream(self._device)):
+                self._copy = self.batch.to(self._device), stream.record_event()
+
+    def take(self) -> Batch:
+        """The batch on the device. The device waits for the copy, and the host doesn't."""
+        self.start()
+        if self._copy is None:
+            return self.batch
+        (batch, copied), self._copy = self._copy, None
+        computing = torch.cuda.current_stream(self._device)
+        copied.wait(computing)
+        for tensor in batch.tensors():
+            tensor.record_stream(computing)
+        return batch
+
+
+def one_ahead(uploads: Iterable[Upload]) -> Iterator[Batch]:
+    """Each batch on the device, with the copy of the next already started."""
+    uploads = list(uploads)
+    for place, upload in enumerate(uploads):
+        batch = upload.take()
+        for following in uploads[place + 1 : place + 2]:
+            following.start()
+        yield batch
+
+
+@cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

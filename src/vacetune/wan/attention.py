@@ -1,0 +1,123 @@
+"""Attention through a chosen kernel, with the work cut so that a deterministic backward pass fills the card."""
+
+import warnings
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import attention as torch_attention
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from vacetune.wan.settings import Attention
+
+_BACKENDS = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "flash3": SDPBackend.FLASH_ATTENTION,
+    "flash4": SDPBackend.FLASH_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "math": SDPBackend.MATH,
+}
+_FLASH_IMPLEMENTATIONS = {"flash3": "FA3", "flash4": "FA4"}
+# FlashAttention 2's backward pass hands out the keys in stretches of this length.
+_KEYS_IN_A_STRETCH = 128
+# Below this many queries a launch costs more than an idle part of the card.
+_FEWEST_QUERIES_TO_SPLIT = 4096
+_GOOD_FILL = 0.9
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """Which kernel attends in each kind of pass. `auto` leaves the choice to torch."""
+
+    training: Attention = "auto"
+    inference: Attention = "auto"  # for passes without gradients
+    # The card's streaming multiprocessors if training uses FlashAttention 2's deterministic backward pass, or else 0.
+    multiprocessors: int = 0
+
+    @property
+    def current(self) -> Attention:
+        return self.training if torch.is_grad_enabled() else self.inference
+
+    def activate(self) -> None:
+        """Put the right FlashAttention beneath torch's operator. That holds for the process, so each pass calls it."""
+        wanted = _FLASH_IMPLEMENTATIONS.get(self.current)
+        if wanted == torch_attention.current_flash_attention_impl():
+            return
+        if wanted is None:
+            torch_attention.restore_flash_attention_impl()
+            return
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            torch_attention.activate_flash_attention_impl(wanted)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, kernels: Kernels, bias: Tensor | None = None) -> Tensor:
+    """`q` and the result are B x queries x width, and `k` and `v` are B x keys x width."""
+    q, k, v = (each.unflatten(-1, (heads, -1)) for each in (q, k, v))
+    if not (kernels.multiprocessors and torch.is_grad_enabled() and q.shape[1] >= _FEWEST_QUERIES_TO_SPLIT):
+        return _attention(q, k, v, kernels.current, bias).flatten(2)
+    attend_to_one = _in_head_groups if k.shape[1] >= _FEWEST_QUERIES_TO_SPLIT else _in_query_chunks
+    if len(q) == 1:
+        return attend_to_one(q, k, v, kernels).flatten(2)
+    samples = zip(q.split(1), k.split(1), v.split(1), strict=True)
+    return torch.cat([attend_to_one(*sample, kernels) for sample in samples]).flatten(2)
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, kernel: Attention, bias: Tensor | None = None) -> Tensor:
+    """All are B x tokens x heads x head width."""
+    q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+    if kernel == "cudnn" and bias is None and not torch.is_grad_enabled():
+        # Only cuDNN's backward pass is unrepeatable, but in deterministic mode torch's front door refuses both.
+        return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, False)[0].transpose(1, 2)
+    with nullcontext() if kernel == "auto" else sdpa_kernel(_BACKENDS[kernel]):
+        return functional.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2)
+
+
+# The deterministic backward pass launches ceil(multiprocessors / heads) blocks for each head, and a multiprocessor
+# holds one block. So unless the heads divide the multiprocessors, a few spare blocks cost a whole second wave.
+
+
+def _in_head_groups(q: Tensor, k: Tensor, v: Tensor, kernels: Kernels) -> Tensor:
+    sizes = head_groups(q.shape[2], k.shape[1], kernels.multiprocessors)
+    if len(sizes) == 1:
+        return _attention(q, k, v, kernels.training)
+    groups = zip(q.split(sizes, dim=2), k.split(sizes, dim=2), v.split(sizes, dim=2), strict=True)
+    return torch.cat([_attention(*group, kernels.training) for group in groups], dim=2)
+
+
+@torch.compiler.assume_constant_result
+def head_groups(heads: int, keys: int, multiprocessors: int) -> tuple[int, ...]:
+    """The quickest way to cut the heads into groups whose sizes divide the multiprocessors."""
+    stretches = -(-keys // _KEYS_IN_A_STRETCH)
+
+    def cost(groups: tuple[int, ...]) -> int:
+        # A launch lasts as long as its busiest block, and about one stretch more to clear and sum its accumulators.
+        return sum(-(-stretches // (multiprocessors // size)) + 1 for size in groups)
+
+    best: list[tuple[int, ...]] = [()]
+    for count in range(1, heads + 1):
+        sizes = [size for size in range(count, 0, -1) if multiprocessors % size == 0]
+        best.append(min(((size, *best[count - size]) for size in sizes), key=cost))
+    return best[heads]
+
+
+def _in_query_chunks(q: Tensor, k: Tensor, v: Tensor, kernels: Kernels) -> Tensor:
+    """A caption has too few keys to share out, so its queries are cut into a batch that shares them."""
+    chunks = query_chunks(q.shape[2], q.shape[1], kernels.multiprocessors)
+    k, v = (each.expand(chunks, -1, -1, -1) for each in (k, v))
+    return _attention(q.reshape(chunks, -1, *q.shape[2:]), k, v, kernels.training).reshape(q.shape)
+
+
+@torch.compiler.assume_constant_result
+def query_chunks(heads: int, queries: int, multiprocessors: int) -> int:
+    """The fewest equal chunks of the queries that keep the card busy, or else those that come closest."""
+
+    def fill(chunks: int) -> float:
+        pairs = chunks * heads
+        waves = -(-(pairs * -(-multiprocessors // pairs)) // multiprocessors)
+        return min(_GOOD_FILL, pairs / (waves * multiprocessors))
+
+    return max((chunks for chunks in range(1, multiprocessors + 1) if queries % chunks == 0), key=fill)

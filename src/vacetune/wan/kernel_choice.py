@@ -1,0 +1,114 @@
+"""Choosing the fastest attention kernels that suit the card and the run, and that really launch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import torch
+
+from vacetune.console import say
+from vacetune.errors import UserError
+from vacetune.ranks import Ranks
+from vacetune.wan.attention import Kernels, attend
+from vacetune.wan.settings import TEXT_TOKENS, Attention
+
+# Why cuDNN failed, with and without gradients. torch keeps the half-built graph, and a second try crashes the process.
+_cudnn_failures: dict[bool, str] = {}
+
+
+@dataclass(frozen=True)
+class AttentionJob:
+    """The attention that a denoiser will ask of a device."""
+
+    device: torch.device
+    dtype: torch.dtype
+    heads: int
+    head_width: int
+    tokens: int
+    has_text_bias: bool
+    deterministic: bool
+
+    def candidates(self, with_gradients: bool) -> list[Attention]:
+        """The kernels that suit it, fastest first."""
+        if self.device.type != "cuda":
+            return ["auto"]
+        major = torch.cuda.get_device_capability(self.device)[0]
+        is_half, is_plain = self.dtype != torch.float32, not self.has_text_bias
+        suits: dict[Attention, bool] = {
+            "flash3": major == 9 and is_half and is_plain and _is_installed("flash_attn_interface"),
+            "flash4": major in (9, 10) and is_half and is_plain and _is_installed("flash_attn.cute"),
+            # Before Hopper, cuDNN is no quicker than FlashAttention 2.
+            "cudnn": major in (9, 10) and is_half and is_plain and not (with_gradients and self.deterministic),
+            "flash": major >= 8 and is_half and is_plain,
+            "efficient": True,
+        }
+        return [kernel for kernel, is_suited in suits.items() if is_suited]
+
+    def kernels(self, training: Attention, inference: Attention) -> Kernels:
+        needs_splitting = self.device.type == "cuda" and self.deterministic and training == "flash"
+        multiprocessors = torch.cuda.get_device_properties(self.device).multi_processor_count if needs_splitting else 0
+        return Kernels(training, inference, multiprocessors)
+
+    def inputs(self, keys: int) -> list[torch.Tensor]:
+        """Seeded queries, keys and values of one sample."""
+        generator = torch.Generator(self.device).manual_seed(0)
+        shapes = [(1, tokens, self.heads * self.head_width) for tokens in (self.tokens, keys, keys)]
+        return [torch.randn(shape, generator=generator, dtype=self.dtype, device=self.device) for shape in shapes]
+
+    def run(self, kernel: Attention, inputs: Sequence[torch.Tensor], with_gradients: bool) -> list[torch.Tensor]:
+        """The output, and then the gradients of the inputs if they are asked for."""
+        kernels, (q, k, v) = self.kernels(kernel, kernel), (each.detach().requires_grad_() for each in inputs)
+        with torch.set_grad_enabled(with_gradients):
+            kernels.activate()
+            out = attend(q, k, v, self.heads, kernels)
+            return [out.detach(), *(torch.autograd.grad(out, (q, k, v), q.detach()) if with_gradients else ())]
+
+    def launch_failure(self, kernel: Attention, with_gradients: bool) -> str | None:
+        """Why the kernel can't attend to the video and to the caption, or None if it can."""
+        if self.device.type != "cuda":
+            return "it needs a GPU" if kernel not in ("auto", "flash", "math") else None
+        if self.dtype == torch.float32 and kernel not in ("auto", "efficient", "math"):
+            return "it needs a bf16 model, on a card that has bf16"
+        if kernel == "cudnn" and with_gradients in _cudnn_failures:
+            return _cudnn_failures[with_gradients]
+        try:
+            for keys in (self.tokens, TEXT_TOKENS):
+                self.run(kernel, self.inputs(keys), with_gradients)
+            torch.cuda.synchronize(self.device)
+        except Exception as error:  # each kernel's library has errors of its own, from importing to compiling
+            failure = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(" .")
+            if kernel == "cudnn":
+                _cudnn_failures[with_gradients] = failure
+            return failure
+        return None
+
+
+def choose_kernels(
+    job: AttentionJob, asked: Attention, ranks: Ranks, trains: bool, earlier: Kernels | None = None
+) -> Kernels:
+    """Collective. A kernel that the user asked for must work; one that we chose, or chose `earlier`, may give way."""
+
+    def first_that_launches(with_gradients: bool, before: Attention | None) -> Attention:
+        ours = list(dict.fromkeys([*([before] if before else []), *job.candidates(with_gradients)]))
+        options: list[Attention] = ranks.first(lambda: ours) if asked == "auto" else [asked]
+        for kernel, following in zip(options, [*options[1:], None], strict=True):
+            failure = next(filter(None, ranks.gather(job.launch_failure(kernel, with_gradients))), None)
+            if failure is None:
+                return kernel
+            if following:
+                passes = "training uses" if with_gradients else "passes without gradients use"
+                say(f"The {kernel} attention kernel can't launch ({failure}), so {passes} {following}.")
+        advice = "Use trainer.attention=auto." if asked != "auto" else "Try a smaller size or frames.count."
+        raise UserError(f"trainer.attention={kernel} can't run: {failure}. {advice}")
+
+    inference = first_that_launches(False, earlier.inference if earlier else None)
+    training = first_that_launches(True, earlier.training if earlier else None) if trains else inference
+    torch.cuda.empty_cache()
+    return job.kernels(training, inference)
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return find_spec(module) is not None
+    except ImportError:
+        return False

@@ -1,0 +1,89 @@
+"""Every command and switch on the null GPU. That shows that they run, and nothing of what they compute."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.support import null_gpu
+from tests.support.cli import QUICK, column, record
+from tests.support.driver import command
+
+SWITCHES = {
+    "selective": ["memory.recompute=selective"],
+    "fp8": ["memory.fp8=true"],
+    "streamed": ["memory.stream_blocks=true"],
+    "offloaded": ["memory.offload_activations=true"],
+    "all, on the whole branch": ["memory.fp8=true", "memory.stream_blocks=true", "memory.offload_activations=true"],
+    "no cache": ["cache.enabled=false", "trainer.workers=2"],
+    "fused and not deterministic": ["optim.fused=true", "trainer.deterministic=false"],
+    "Wan's precision": ["model.wan_precision=true"],
+    "folded text": ["trainer.fold_text=true"],
+    "fp32": ["model.dtype=float32"],
+}
+
+
+@pytest.fixture
+def short(demo):
+    words = [word for word in demo if "adapter" not in word]
+    return [*words, *QUICK, "model.dtype=bfloat16", "validation.samples=1", "validation.control_gain=false"]
+
+
+def several(lines):
+    for words in lines:
+        command(words)
+
+
+def test_every_command_runs(short):
+    lines = [
+        ["cache", *short],
+        ["train", *short, "hydra.run.dir=run"],
+        ["train", "resume=run", "trainer.steps=3"],
+        ["replay", "run=run"],
+        ["sample", "run=run", "memory.stream_blocks=true", "hydra.run.dir=sample"],
+        ["evaluate", "run=run", "hydra.run.dir=evaluate"],
+        ["export", "run=run", "format=merged", "out=merged"],
+        ["check", *short],
+        ["plates", *short],
+        ["train", "-m", *short, "seed=1,2"],
+    ]
+    null_gpu.run(several, lines)
+    assert record("run")["hardware"]["device"] == "Null GPU" and len(column("run", "train/loss")) == 3
+    assert list(Path("sample").rglob("*.mp4")) and Path("evaluate/evaluation.json").exists()
+
+
+@pytest.mark.parametrize("name", SWITCHES)
+def test_each_switch_trains_and_validates(short, name):
+    null_gpu.vacetune("train", *short, *SWITCHES[name], *["adapter=full"] * ("whole" in name), "hydra.run.dir=run")
+    assert len(column("run", "val/psnr")) == 2
+
+
+def test_a_card_without_bf16_trains(short):
+    null_gpu.vacetune("train", *short, "hydra.run.dir=run", card="T4")
+    assert record("run")["attention"]["training"] == "efficient"
+
+
+@pytest.mark.full_size
+@pytest.mark.parametrize("recompute", ["selective", "full"])
+def test_compiled_blocks_run_with_every_memory_switch(short, recompute):
+    words = ["trainer.compile=true", f"memory.recompute={recompute}", "augment=none", "validation.every=0"]
+    words += ["augment.reference_dropout.probability=0", *SWITCHES["all, on the whole branch"]]
+    null_gpu.vacetune("train", *short, *words, "hydra.run.dir=run")
+    assert len(column("run", "train/loss")) == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "kinds"),
+    [
+        (["trainer.sharding=none", "memory.stream_blocks=true"], {"allreduce"}),
+        (["trainer.sharding=fsdp", "memory.offload_activations=true"], {"allreduce", "allgather"}),
+        (["adapter=full", "model.wan_precision=true"], {"allreduce", "allgather", "reducescatter"}),
+    ],
+)
+def test_two_nccl_ranks_issue_the_same_collectives(short, words, kinds):
+    """With one sample and one clip to score, so that a rank with no work of its own has to keep pace too."""
+    words = [*short, *words, "validation.clips=1", "hydra.run.dir=run"]
+    null_gpu.vacetune("train", *words, ranks=2, NULL_NCCL_LOG="nccl-RANK.log")
+    first, second = (Path(f"nccl-{rank}.log").read_text().splitlines() for rank in range(2))
+    assert first == second and {line.split()[0] for line in first[3:]} == kinds
+    null_gpu.vacetune("train", "resume=run", "trainer.steps=3", ranks=2)
+    null_gpu.vacetune("evaluate", "run=run", ranks=2)

@@ -1,0 +1,115 @@
+"""On the null GPU."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import null_gpu
+from tests.support.cli import QUICK, record
+from tests.support.driver import command
+from vacetune.ranks import Ranks
+from vacetune.training.state import set_determinism
+from vacetune.wan.attention import attend
+from vacetune.wan.kernel_choice import AttentionJob, choose_kernels
+
+# Both call torch's operator as the packages do, and note whether each backward pass was asked to be deterministic.
+FLASH_3 = """
+import torch
+library = torch.library.Library("flash_attn_3", "DEF")
+for name in ("fwd", "bwd"):
+    library.define(f"{name}() -> ()")
+torch.ops.flash_attn_3.fwd = lambda q, *_: (torch.empty_like(q), q.new_empty(q.shape[:3]).float().mT, None, None)
+torch.ops.flash_attn_3.bwd = lambda *inputs: print("FA3 backward, deterministic", inputs[-2])
+"""
+FLASH_4 = """
+import os, torch
+def _flash_attn_fwd(q, k, v, **_):
+    return torch.empty_like(q), q.new_empty(q.shape[:3]).float().mT
+def _flash_attn_bwd(q, k, v, *_, deterministic, **__):
+    if "BROKEN" in os.environ:
+        raise AssertionError("no backward here")
+    print("FA4 backward, deterministic", deterministic)
+    return map(torch.empty_like, (q, k, v))
+"""
+
+
+def job(heads=12, tokens=34320, deterministic=True, dtype=torch.bfloat16):
+    set_determinism(deterministic)
+    return AttentionJob(torch.device("cuda:0"), dtype, heads, 128, tokens, False, deterministic)
+
+
+def attend_at_full_size():
+    for heads, tokens, batch in [(12, 34320, 1), (12, 32760, 3), (40, 34320, 1), (40, 32760, 1), (12, 79200, 1)]:
+        each = job(heads, tokens)
+        kernels = choose_kernels(each, "auto", Ranks(), trains=True)
+        for keys in (tokens, 512):
+            inputs = [one.repeat(batch, 1, 1).requires_grad_() for one in each.inputs(keys)]
+            attend(*inputs, heads, kernels).sum().backward()
+
+
+@pytest.mark.parametrize("card", ["H100", "A100", "L40S", "4090", "3090"])
+def test_the_deterministic_backward_fills_its_waves(card):
+    fills = null_gpu.wave_fills(null_gpu.run(attend_at_full_size, card=card, NULL_TRACE="flash_bwd_dq").text, card)
+    assert len(fills) >= 20 and min(fills) >= 0.9
+
+
+def candidates():
+    jobs = job(), job(deterministic=False), job(dtype=torch.float32)
+    return [each.candidates(with_gradients)[0] for each in jobs for with_gradients in (True, False)]
+
+
+@pytest.mark.parametrize(("card", "quickest"), [("H100", "cudnn"), ("A100", "flash"), ("4090", "flash")])
+def test_cudnn_is_chosen_on_hopper_wherever_it_repeats_or_need_not(card, quickest):
+    assert null_gpu.run(candidates, card=card).result == ["flash", *[quickest] * 3, "efficient", "efficient"]
+
+
+def with_packages(words):
+    sys.path.insert(0, str(Path("packages").absolute()))
+    command(words)
+
+
+def install(name, source):
+    path = Path("packages", name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(source)
+
+
+@pytest.fixture
+def words(demo):
+    return ["train", *demo, *QUICK, "model.dtype=bfloat16", "validation.control_gain=false", "hydra.run.dir=run"]
+
+
+def kernels_of_the_run():
+    return [record("run")["attention"][name] for name in ("training", "inference")]
+
+
+def test_a_kernel_that_we_chose_gives_way_and_one_that_was_asked_for_does_not(words):
+    text = null_gpu.vacetune(*words).text
+    assert text.count("The cudnn attention kernel can't launch") == 1 and kernels_of_the_run() == ["flash", "flash"]
+    asked = ["trainer.attention=flash3", "hydra.run.dir=other"]
+    assert "trainer.attention=flash3 can't run" in null_gpu.vacetune(*words, *asked, status=1).text
+
+
+@pytest.mark.parametrize(("card", "kernel"), [("H100", "flash3"), ("4090", "flash")])
+def test_flash_3_is_used_where_the_card_suits_it(words, card, kernel):
+    install("flash_attn_interface.py", FLASH_3)
+    install("flash_attn/cute/interface.py", FLASH_4)
+    text = null_gpu.run(with_packages, words, card=card).text
+    assert kernels_of_the_run() == [kernel] * 2 and "FA4" not in text
+    assert (text.count("FA3 backward, deterministic True") > 10) == (card == "H100")
+
+
+def test_a_resume_repeats_the_kernel_though_a_faster_one_is_now_there(words):
+    install("flash_attn/cute/interface.py", FLASH_4)
+    null_gpu.run(with_packages, words)
+    install("flash_attn_interface.py", FLASH_3)
+    text = null_gpu.run(with_packages, [*words, "trainer.steps=3"]).text
+    assert kernels_of_the_run() == ["flash4"] * 2 and "FA4 backward, deterministic True" in text and "FA3" not in text
+
+
+def test_a_kernel_with_no_backward_pass_still_serves_validation(words):
+    install("flash_attn/cute/interface.py", FLASH_4)
+    text = null_gpu.run(with_packages, words, BROKEN=1).text
+    assert "(no backward here), so training uses flash" in text and kernels_of_the_run() == ["flash", "flash4"]
