@@ -50,7 +50,7 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 @contextmanager
-def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[str], None]]:
+def progress(title: str, total: int, done: int = 0, announce: bool = False) -> Iterator[Callable[[str], None]]:
     """Yield a function that counts one unit and shows a note. A log file gets a line now and then, not a bar."""
     if _console.is_terminal and _is_first_rank():
         note_column = TextColumn("{task.fields[note]}", markup=False)
@@ -59,6 +59,8 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[str], 
             task = bar.add_task(title, total=total, completed=done, note="")
             yield lambda note: bar.update(task, advance=1, note=note)
         return
+    if announce:
+        say(f"{title} {done}/{total}")
     first, started = done, time.monotonic()
     spoken = started
 

@@ -205,3 +205,13 @@ def test_dropouts_and_the_foreground_weight_reach_the_batch(monkeypatch):
         )
     assert [batch.weights[0, :, 0, 0].tolist() for batch in batches] == [[1, 7, 7], [7, 7]]
     assert [batch.text.shape[1] for batch in batches] == [len("A robot.") + 1, 1]
+
+
+def test_validation_counts_its_passes_aloud(demo, monkeypatch):
+    monkeypatch.setattr("vacetune.console.SECONDS_BETWEEN_LOG_LINES", -1)
+    text = train("run", *demo, "trainer.steps=1", "trainer.micro_batch_size=2").text
+    # Two held-out clips, each as it is and with five swaps, at three noise levels in two passes.
+    counts = [f"Validation loss {done}/24" for done in range(25)] + [
+        f"Validation samples {done}/2" for done in range(3)
+    ]
+    assert all(text.count(count) == 2 for count in counts)

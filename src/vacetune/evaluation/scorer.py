@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from vacetune.cache.encodings import Encodings
+from vacetune.console import progress
 from vacetune.data.panels import labelled_rows, views_of
 from vacetune.data.recipe import Recipe
 from vacetune.data.video_writer import write_video
@@ -51,7 +52,10 @@ class Scorer:
         """By clip id. A swapped recipe gets the same noise as its clip, so that their difference is the swap's."""
         work = [(probe.recipe.clip.id, "", probe.recipe) for probe in probes]
         work += [(probe.recipe.clip.id, *item) for probe in probes for item in probe.swapped.items() if with_gains]
-        mine = {(id, name): self._losses(denoiser, recipe) for id, name, recipe in self.ranks.even_share(work)}
+        own = self.ranks.even_share(work)
+        passes = len(own) * -(-self.level_count // self.micro_batch_size)
+        with progress("Validation loss", passes, announce=True) as advance:
+            mine = {(id, name): self._losses(denoiser, recipe, advance) for id, name, recipe in own}
         found = {key: scores for share in self.ranks.gather(mine) for key, scores in share.items()}
         clips = {id: found[id, ""] for id, name, _ in work if not name}
         for id, name, _ in work:
@@ -67,7 +71,8 @@ class Scorer:
         """Write a labelled video for each recipe, and score it. By clip id."""
         numbers = self.ranks.even_share(range(len(recipes)))
         conditions = [condition_of(recipes[number], self.encodings, self.sampling) for number in numbers]
-        latents = generate(self.model, denoiser_of, conditions, self.sampling, self.ranks.device)
+        with progress("Validation samples", len(conditions) * self.sampling.steps, announce=True) as advance:
+            latents = generate(self.model, denoiser_of, conditions, self.sampling, self.ranks.device, advance)
 
         def finish() -> dict[str, Scores]:
             own = zip(self.ranks.share(range(len(recipes))), latents, strict=False)
@@ -80,7 +85,7 @@ class Scorer:
         return {recipe.clip.id: found[recipe.clip.id] for recipe in recipes}
 
     @torch.no_grad()
-    def _losses(self, denoiser: Denoiser, recipe: Recipe) -> Scores:
+    def _losses(self, denoiser: Denoiser, recipe: Recipe, on_pass: Callable[[str], None]) -> Scores:
         latents, text, levels = (
             Latents(**self.encodings.parts(recipe)),
             self.encodings.caption(recipe.caption),
@@ -90,7 +95,11 @@ class Scorer:
         batches = (
             Batch.of(samples[at : at + self.micro_batch_size]) for at in range(0, len(samples), self.micro_batch_size)
         )
-        errors = torch.cat([squared_errors(denoiser, batch.to(self.ranks.device)).cpu() for batch in batches])
+        by_batch = []
+        for batch in batches:
+            by_batch.append(squared_errors(denoiser, batch.to(self.ranks.device)).cpu())
+            on_pass("")
+        errors = torch.cat(by_batch)
         by_level = weighted_mean(errors, latents.loss_weights(1.0))
         scores, bands = {"loss": by_level.mean()}, torch.tensor(levels) * len(_BANDS) // 1000
         scores |= {name: by_level[bands == band].mean() for band, name in enumerate(_BANDS) if band in bands}
