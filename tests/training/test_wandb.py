@@ -54,7 +54,9 @@ def test_wandb_gets_config_metrics_plates_and_samples_and_a_resume_continues_its
     (first, before), (second, after) = segments("run")
     assert first.run_id == second.run_id == record("run")["id"]
     assert json.loads(next(item.value_json for item in first.config.update if item.key == "optim"))["lr"] == 0.02
-    assert [row["_step"] for row in before + after] == list(range(7))
+    assert [row["_step"] for row in before + after] == [row["trainer/step"] for row in before + after] == [*range(7)]
+    for path in Path("run").glob("wandb/offline-run-*/*.wandb"):
+        assert [each.metric.step_metric for each in recorded(path) if each.metric.glob_name == "*"] == ["trainer/step"]
     for name in ("train/loss", "val/loss"):
         assert [row[name] for row in before + after if name in row] == column("run", name)
     assert before[0]["plates.count"] == 6 and "video-file" in after[-1].values()
@@ -85,7 +87,9 @@ def test_a_wandb_failure_never_stops_training(demo, finished, monkeypatch):
 
     for name, init in {
         "start": fail,
-        "log": lambda **_: SimpleNamespace(dir="a/b", offline=True, log=fail, finish=fail),
+        "log": lambda **_: SimpleNamespace(
+            dir="a/b", offline=True, log=fail, finish=fail, define_metric=lambda *_, **__: None
+        ),
     }.items():
         monkeypatch.setattr(wandb, "init", init)
         outcome = train(name, *demo, "logger=wandb")
@@ -95,7 +99,8 @@ def test_a_wandb_failure_never_stops_training(demo, finished, monkeypatch):
 
 def test_it_is_online_only_when_logged_in_and_then_sends_what_a_kill_lost(monkeypatch, tmp_path):
     started, sent = [], []
-    run = SimpleNamespace(dir="a/b", url="", step=2, offline=False, log=lambda row, step: sent.append(step))
+    run = SimpleNamespace(dir="a/b", url="", step=2, offline=False, define_metric=lambda *_, **__: None)
+    run.log = lambda row, step: sent.append((row["trainer/step"], step))
     monkeypatch.setattr(
         wandb, "init", lambda **options: started.append((options["mode"], options.get("resume"))) or run
     )
@@ -104,4 +109,7 @@ def test_it_is_online_only_when_logged_in_and_then_sends_what_a_kill_lost(monkey
         monkeypatch.setattr(wandb, "login", lambda answer=logged_in, **_: answer)
         tracker = WandbRun(settings().logger, tmp_path, "id", {})
     tracker.catch_up([{"step": step, "train/loss": 1.0} for step in (1, 2, 3)])
-    assert started == [("offline", None), ("online", "allow")] and sent == [2, 3]
+    assert started == [("offline", "allow"), ("online", "allow")] and sent == [(2, 2), (3, 3)]
+    # A score for a step that the server has passed still arrives, at its own place on the charts.
+    WandbRun(settings().logger, tmp_path, "id", {}).log(1, {"val/loss": 1.0})
+    assert sent[-1] == (1, None)

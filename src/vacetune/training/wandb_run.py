@@ -12,6 +12,9 @@ import numpy as np
 from vacetune.console import say, warn
 from vacetune.training.settings import Wandb
 
+# The charts' x axis. W&B's own step can't serve, because it drops whatever is logged for a step that it has passed.
+STEP_AXIS = "trainer/step"
+
 
 class WandbRun:
     def __init__(self, settings: Wandb, folder: Path, id: str, config: Mapping[str, Any]) -> None:
@@ -35,15 +38,18 @@ class WandbRun:
                     self._first_step = self._run.step
                     say(f"W&B: {self._run.url}")
             if self._run is None and mode != "disabled":
-                self._run = wandb.init(**options, mode="offline")
+                self._run = wandb.init(**options, mode="offline", resume="allow")
                 stored = shlex.quote(str(Path(self._run.dir).parent))
                 say(f"W&B is offline. To upload: wandb login && wandb sync {stored}")
+            if self._run is not None:
+                self._run.define_metric("*", step_metric=STEP_AXIS)
 
     def catch_up(self, rows: Sequence[Mapping[str, Any]]) -> None:
         """Send what a killed run had written to disk but not yet to the server."""
         if self._run is not None and not self._run.offline:
             for row in rows:
-                self.log(row["step"], {name: value for name, value in row.items() if name != "step"})
+                if row["step"] >= self._first_step:
+                    self.log(row["step"], {name: value for name, value in row.items() if name != "step"})
 
     def log(
         self,
@@ -52,8 +58,7 @@ class WandbRun:
         videos: Sequence[Path] = (),
         images: Sequence[tuple[np.ndarray, str]] = (),
     ) -> None:
-        # The server drops a step that it has passed. A resumed run computes the same values for it anyway.
-        if self._run is None or step < self._first_step:
+        if self._run is None:
             return
         with self._guarded("failed to log"):
             import wandb
@@ -61,7 +66,10 @@ class WandbRun:
             media: dict[str, Any] = {f"samples/{path.stem}": wandb.Video(str(path), format="mp4") for path in videos}
             if images:
                 media["plates"] = [wandb.Image(pixels, caption=caption) for pixels, caption in images]
-            self._run.log({**values, **media}, step=step)
+            # W&B's own step follows ours wherever it can. A row that it has passed takes its next step.
+            own_step = step if step >= self._first_step else None
+            self._run.log({**values, **media, STEP_AXIS: step}, step=own_step)
+            self._first_step += own_step is None
 
     def finish(self, failed: bool) -> None:
         if self._run is not None:
