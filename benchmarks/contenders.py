@@ -13,8 +13,9 @@ from diffsynth.models.wan_video_text_encoder import HuggingfaceTokenizer
 from diffsynth.pipelines.wan_video import WanVideoPipeline
 from PIL import Image
 
-from benchmarks.models import CAPTION, Models, our_state, random_batch
+from benchmarks.models import CAPTION, Models, our_state
 from vacetune.data.types import Plates, Shape
+from vacetune.preflight.rehearsal import random_batch
 from vacetune.training.step import train_step
 from vacetune.wan.encoders import VAE_NAMES
 from vacetune.wan.folder import TOKENIZER

@@ -1,6 +1,7 @@
 """All that needs a GPU, with no downloads, no video decoder and no W&B. `--rehearse` walks through it on the CPU."""
 
 import argparse
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -8,23 +9,31 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
 
 from benchmarks import contenders
-from benchmarks.models import Models, our_state, random_batch
+from benchmarks.models import Models, our_sections, our_state
 from benchmarks.step import compare, measure, parse_shape
 from vacetune.console import say
 from vacetune.data.types import Shape
+from vacetune.preflight.rehearsal import random_batch
+from vacetune.preflight.timing import seconds_of, warm_seconds_of
 from vacetune.tensors import tensors_digest
 from vacetune.training import checkpoint
-from vacetune.training.state import State
-from vacetune.training.step import train_step
-from vacetune.wan.memory import HEADROOM
+from vacetune.training.model_setup import attention_job
+from vacetune.training.state import State, set_determinism
+from vacetune.training.step import peak_memory_gb, train_step
+from vacetune.wan.kernel_check import kernel_error, tolerance
+from vacetune.wan.loading import empty_denoiser
+from vacetune.wan.memory import GB, HEADROOM, tokens_of
+from vacetune.wan.storage import Storage
 
-TARGET_RATIOS = 2.5, 1.5
+TARGET_RATIOS = 3.0, 2.0
 MEMORY_CASES = [("1.3b", 16, {}), ("14b", 80, {}), ("14b", 24, {"stream_blocks": True, "offload_activations": True})]
 
 
@@ -47,8 +56,70 @@ def exact_resume(models: Models, shape: Shape) -> bool:
         return (train_to(4, state), tensors_digest(state.trainable)) == unbroken
 
 
+def kernels(models: Models, shape: Shape) -> bool:
+    """Every kernel that suits the card agrees with fp32 and repeats. Also how much filling the waves gains."""
+    set_determinism(True)
+    storage, trainer = Storage(models.device, torch.bfloat16), our_sections(models).trainer
+    job, passed = attention_job(empty_denoiser(models.weights("denoiser")), storage, trainer, tokens_of(shape)), True
+    inputs = job.inputs(job.tokens)
+    for with_gradients in (True, False):
+        for kernel in [each for each in job.candidates(with_gradients) if each != "efficient"]:
+            if failure := job.launch_failure(kernel, with_gradients):
+                say(f"  {kernel} can't launch: {failure}")
+                passed = False
+                continue
+            run = partial(job.run, kernel, inputs, with_gradients)
+            error = kernel_error(job, kernel, with_gradients)
+            repeats = all(torch.equal(one.cpu(), other.cpu()) for one, other in zip(run(), run(), strict=True))
+            timed = f"{1000 * warm_seconds_of(run, job.device):.1f} ms"
+            say(f"  {kernel}, gradients {with_gradients}: {timed}, error {error:.1e}, repeats {repeats}")
+            passed = passed and repeats and error < tolerance(job)
+    unsplit = partial(replace(job, deterministic=False).run, "flash", inputs, True)  # torch stays deterministic
+    say(f"  flash with all heads in one launch: {1000 * warm_seconds_of(unsplit, job.device):.1f} ms")
+    return passed
+
+
+def offload(models: Models, shape: Shape) -> bool:
+    """Streaming and offloading change no bit, and their copies hide behind the computation."""
+
+    def two_steps(**options: bool) -> tuple[str, float]:
+        state, _ = our_state(models, shape, recompute="full", **options)
+        step = partial(train_step, state, [random_batch(state.denoiser, shape, 0)])
+        seconds = [seconds_of(step, models.device) for _ in range(2)][-1]
+        return tensors_digest(state.trainable), seconds
+
+    resident, moved = two_steps(), two_steps(stream_blocks=True, offload_activations=True)
+    say(f"  {resident[1]:.2f} s on the device, {moved[1]:.2f} s streamed and offloaded")
+    return resident[0] == moved[0] and (models.device.type == "cpu" or moved[1] < 1.1 * resident[1])
+
+
+def vae(models: Models, shape: Shape) -> bool:
+    """In bf16 and with cuDNN's real workspaces, the VAE's peaks stay within the headroom above their estimates."""
+    encoder, passed = models.vae(), True
+    works = {
+        "encode": partial(encoder.encode_blank, shape.frames, shape.size),
+        "decode": partial(
+            encoder.decode, torch.zeros(16, (shape.frames + 3) // 4, *(side // 8 for side in shape.size))
+        ),
+    }
+    for direction, work in works.items():
+        on_a_card = models.device.type == "cuda"
+        if on_a_card:
+            torch.cuda.reset_peak_memory_stats()
+        seconds, estimate = seconds_of(work, models.device), encoder.peak_bytes(direction, *shape[:2]) / GB
+        say(f"  {direction}: {seconds:.1f} s, peak {peak_memory_gb(models.device):.1f} GB, estimated {estimate:.1f} GB")
+        passed = passed and (not on_a_card or HEADROOM * peak_memory_gb(models.device) <= estimate)
+    return passed
+
+
+def in_a_new_process(check: Callable[..., bool], *arguments: object) -> bool:
+    """So that no check leaves memory on the device for the next."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(check, *arguments).result()
+
+
 def speed(models: Models, shape: Shape) -> bool:
-    ratios = compare(models, shape, steps=1)["vacetune, fastest"]
+    ratios = compare(models, shape, steps=1)["vacetune, default"]
     # The targets are for a GPU. A rehearsal only has to get through.
     return models.device.type == "cpu" or all(
         ratio >= target for ratio, target in zip(ratios, TARGET_RATIOS, strict=True)
@@ -71,6 +142,9 @@ def checks(rehearse: bool) -> dict[str, Callable[[], bool]]:
 
     return {
         "parity": partial(parity, device),
+        "kernels": partial(in_a_new_process, kernels, models("1.3b"), shape),
+        "offload": partial(in_a_new_process, offload, models("1.3b"), shape),
+        "vae": partial(in_a_new_process, vae, models("1.3b"), shape),
         "speed": partial(speed, models("1.3b"), shape),
         **{
             f"{size}-in-{card}gb": partial(fits, models(size), shape, card, options)

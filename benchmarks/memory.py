@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from benchmarks.models import random_batch
 from benchmarks.runs import settings
 from tests.support import null_gpu
 from vacetune import console, devices
 from vacetune.data.types import Shape, Size
+from vacetune.preflight.rehearsal import random_batch
 from vacetune.ranks import Ranks
 from vacetune.training.model_setup import choose_layout, load_state
 from vacetune.training.state import set_determinism

@@ -12,8 +12,6 @@ from vacetune.ranks import Ranks
 from vacetune.training.model_setup import Layout, choose_layout, load_state
 from vacetune.training.settings import Optim, Trainer
 from vacetune.training.state import State, set_determinism
-from vacetune.wan.batch import Batch, Latents, Sample
-from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.encoders import TextEncoder, VideoEncoder
 from vacetune.wan.folder import TOKENIZER, ModelFolder
 from vacetune.wan.random_weights import RandomWeights
@@ -86,15 +84,3 @@ def our_state(models: Models, shape: Shape, **options: Any) -> tuple[State, Layo
     set_determinism(sections.trainer.deterministic)
     layout = choose_layout(sections, weights, [shape], ranks)
     return load_state(sections, weights, layout, ranks), layout
-
-
-def random_batch(denoiser: Denoiser, shape: Shape, step: int, samples: int = 1) -> Batch:
-    generator = torch.Generator().manual_seed(step)
-
-    def latents(frames: int) -> torch.Tensor:
-        return torch.randn(16, frames, shape.size.height // 8, shape.size.width // 8, generator=generator).bfloat16()
-
-    frames = (shape.frames + 3) // 4
-    parts = Latents(latents(frames), latents(frames), torch.ones(frames), latents(frames), latents(shape.references))
-    text = torch.randn(len(CAPTION) + 1, denoiser.text_embedding[0].in_features, generator=generator).bfloat16()
-    return Batch.of([Sample(parts, text, 100 + step * 170 % 800, (step,))] * samples)

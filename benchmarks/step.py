@@ -2,7 +2,6 @@
 
 import argparse
 import multiprocessing
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -12,9 +11,12 @@ from pathlib import Path
 import torch
 
 from benchmarks import contenders
-from benchmarks.models import CAPTION, Models
+from benchmarks.models import Models
 from vacetune import console
 from vacetune.data.types import Shape, Size
+from vacetune.devices import prepare_card
+from vacetune.preflight.rehearsal import CAPTION_TOKENS
+from vacetune.preflight.timing import matrix_rate, seconds_of
 from vacetune.training.step import peak_memory_gb
 from vacetune.wan.memory import tokens_of
 
@@ -30,19 +32,13 @@ class Measure:
     note: str
 
 
-def _timed(work: Callable[[], object], device: torch.device) -> float:
-    started = time.perf_counter()
-    work()
-    if device.type == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter() - started
-
-
 def _measure(make: Maker, models: Models, shape: Shape, steps: int, limit_gb: float | None) -> Measure:
+    if models.device.type == "cuda":
+        prepare_card(models.device.index)
     if limit_gb and models.device.type == "cuda":
         torch.cuda.set_per_process_memory_fraction(min(1, limit_gb * 1e9 / torch.cuda.mem_get_info()[1]))
     contender = make(models, shape)
-    first, *rest = (_timed(contender.step, models.device) for _ in range(steps + 1))
+    first, *rest = (seconds_of(contender.step, models.device) for _ in range(steps + 1))
     return Measure(first, min(rest or [first]), peak_memory_gb(models.device), contender.note)
 
 
@@ -53,17 +49,10 @@ def measure(make: Maker, models: Models, shape: Shape, steps: int, limit_gb: flo
         return pool.submit(_measure, make, models, shape, steps, limit_gb).result()
 
 
-def matrix_rate(device: torch.device) -> float:
-    """The best bf16 FLOP/s that a large product reaches here."""
-    side = 8192 if device.type == "cuda" else 2048
-    one, other = torch.randn(2, side, side, device=device).bfloat16()
-    return 2 * side**3 / min(_timed(lambda: torch.nn.functional.linear(one, other), device) for _ in range(12))
-
-
 def needed_flops(models: Models, shape: Shape) -> float:
     """A forward pass and its input gradients, with nothing recomputed and no padding in the text."""
     dit, vace, _ = models.denoiser_parts()
-    tokens, text, width = tokens_of(shape), len(CAPTION) + 1, dit.dim
+    tokens, text, width = tokens_of(shape), CAPTION_TOKENS, dit.dim
     linear = 2 * tokens * width * (6 * width + 2 * dit.blocks[0].ffn_dim) + 4 * text * width**2
     attention = 4 * tokens * (tokens + text) * width
     return (len(dit.blocks) + len(vace.vace_blocks)) * (2 * linear + 3 * attention)
@@ -77,7 +66,7 @@ def compare(models: Models, shape: Shape, steps: int) -> dict[str, tuple[float, 
         "vacetune, default": contenders.ours,
         "vacetune, fastest": partial(contenders.ours, fastest=True),
     }
-    rate, flops = matrix_rate(models.device), needed_flops(models, shape)
+    rate, flops = max(matrix_rate(models.device, torch.bfloat16) for _ in range(4)), needed_flops(models, shape)
     console.say(f"{models.size}, {shape}: {flops / 1e12:.1f} TFLOP a step; matrix rate {rate / 1e12:.3g} TFLOP/s")
     found = {}
     for name, make in makers.items():

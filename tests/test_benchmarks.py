@@ -13,6 +13,7 @@ models, shape = gpu_check.Models("mini", torch.device("cpu")), gpu_check.parse_s
 for contender in (contenders.stock(models, shape, False), contenders.stock(models, shape, True),
                   contenders.stock_fill(models, shape), contenders.our_fill(models, shape)):
     contender.step()
+assert all(check(models, shape) for check in (gpu_check.kernels, gpu_check.offload, gpu_check.vae))
 sys.argv[1:] = ["--rehearse", "resume"]
 sys.exit(gpu_check.main())
 """

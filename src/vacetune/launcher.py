@@ -19,6 +19,10 @@ def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
 
 
+def ranks_on_host() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", world_size()))
+
+
 def asks_for_fsdp() -> bool:
     return os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
 

@@ -1,6 +1,9 @@
 """Every command and switch on the null GPU. That shows that they run, and nothing of what they compute."""
 
+import json
+import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -87,3 +90,25 @@ def test_two_nccl_ranks_issue_the_same_collectives(short, words, kinds):
     assert first == second and {line.split()[0] for line in first[3:]} == kinds
     null_gpu.vacetune("train", "resume=run", "trainer.steps=3", ranks=2)
     null_gpu.vacetune("evaluate", "run=run", ranks=2)
+
+
+def on_a_large_disk(words):
+    shutil.disk_usage = lambda folder: SimpleNamespace(free=1e12)
+    command(words)
+
+
+@pytest.mark.full_size
+@pytest.mark.parametrize(("card", "ranks", "status"), [("4090", 1, 0), ("H100", 2, 0), ("4090", 2, 1)])
+def test_preflight_tries_the_real_sizes_on_the_card_with_no_download(demo, card, ranks, status):
+    model = "model=vace_1_3b" if ranks == 1 else "model=vace_14b"
+    words = [*demo, model, "frames.count=81", "trainer.batch_size=2", "hydra.run.dir=out"]
+    text = null_gpu.run(on_a_large_disk, ["preflight", *words], card=card, ranks=ranks, status=status).text
+    report = json.loads(Path("out/preflight.json").read_text())
+    assert "Fetching" not in text and report["timed_on"] == "81 frames of 832x480, 1 ref"
+    if status:
+        assert "out of memory" in report["failures"][0]
+    else:
+        assert 15 < report["peak_memory_gb"] < null_gpu.CARDS[card][0] * 2**20 / 1e9
+        assert len(report["kernel_errors"]) == 2 and report["step_repeats"] and report["hours"] > 0
+        tried = {each["overrides"] for each in report["alternatives"] if each["speed"]}
+        assert tried == {"trainer.compile=true", "trainer.attention=flash trainer.deterministic=false"}

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from benchmarks.memory import CASES, on_the_null_gpu
-from benchmarks.models import Models, our_state, random_batch
+from benchmarks.models import Models, our_state
 from benchmarks.step import parse_shape
 from tests.support import null_gpu
 from vacetune import overrides
+from vacetune.preflight.rehearsal import random_batch
 from vacetune.training.step import train_step
 
 pytestmark = pytest.mark.full_size

@@ -39,8 +39,9 @@ class BaseModel:
         """Checks every weight file, and loads none."""
         set_determinism(run.trainer.deterministic)
         folder = model_folder(run, ranks)
-        parts = [WeightFiles.of(folder, "vae"), WeightFiles.of(folder, "text_encoder")]
-        require_known_weights(denoiser_files(folder, run.model), *parts)
+        require_known_weights("denoiser", denoiser_files(folder, run.model))
+        for part in ("vae", "text_encoder"):
+            require_known_weights(part, WeightFiles.of(folder, part))
         digests = ranks.first(lambda: folder.digests(Memo(run.cache.dir)))
         storage = Storage.of(run.model, run.memory, ranks.device)
         vae = VideoEncoder.of(folder, storage, digests["vae"])
@@ -76,10 +77,11 @@ class BaseModel:
             )
 
 
-def require_known_weights(denoiser: WeightFiles, vae: WeightFiles, text_encoder: WeightFiles) -> None:
-    vae.architecture(*VAE_NAMES)
-    text_encoder.architecture("wan_video_text_encoder")
-    for path in sorted(denoiser.fp8_files | vae.fp8_files | text_encoder.fp8_files):
+def require_known_weights(part: str, files: WeightFiles) -> None:
+    files.architecture(
+        *{"denoiser": ["wan_video_dit"], "vae": VAE_NAMES, "text_encoder": ["wan_video_text_encoder"]}[part]
+    )
+    for path in sorted(files.fp8_files):
         warn(
             f"{path} is quantised to fp8 without scales, so its weights are coarser than the published ones. "
             "The bf16, fp16 or fp32 file is exact."

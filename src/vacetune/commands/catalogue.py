@@ -18,6 +18,9 @@ COMMANDS = {
         "Check the data, fill the cache, finetune", "model=vace_1_3b data=bundles data.root=DIR", (), ("resume",)
     ),
     "check": Command("Decode a dataset and list every fault", "data=bundles data.root=DIR"),
+    "preflight": Command(
+        "Say whether a run will work, and its time, memory and disk", "model=vace_1_3b data=bundles data.root=DIR"
+    ),
     "plates": Command(
         "Write what the model would be given", "data=bundles data.root=DIR augment=none", (), ("variant",)
     ),
@@ -63,7 +66,7 @@ def require_arguments(name: str, typed: set[str]) -> None:
 
 
 def help_text(groups: Mapping[str, Sequence[str]]) -> str:
-    commands = [f"  {name:9}{each.does}\n{'':13}vacetune {name} {each.example}" for name, each in COMMANDS.items()]
+    commands = [f"  {name:11}{each.does}\n{'':15}vacetune {name} {each.example}" for name, each in COMMANDS.items()]
     options = [
         f"  {group:12}{', '.join(option + '*' * (_DEFAULTS.get(group) == option) for option in options)}"
         for group, options in groups.items()

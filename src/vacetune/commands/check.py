@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import cv2
 
 from vacetune import console
+from vacetune.cache.size import entry_bytes
 from vacetune.commands.inputs import Inputs, findings_of
 from vacetune.config import Job, Run
 from vacetune.console import counted
@@ -15,7 +16,6 @@ from vacetune.data.audit import dataset_warnings, pixel_warnings, setting_warnin
 from vacetune.data.dataset import PlateDataset
 from vacetune.data.panels import contact_sheet
 from vacetune.data.plan import by_bucket
-from vacetune.data.recipe import Recipe
 from vacetune.data.types import Clip
 from vacetune.pages import write_report
 from vacetune.ranks import Ranks
@@ -91,7 +91,7 @@ def _review(run: Run, inputs: Inputs) -> Review:
         each for probe in inputs.probes(run) for each in probe.recipes
     ]
     value_bytes = 4 if run.model.dtype == "float32" else 2
-    review.cache_bytes = sum(_latent_bytes(recipe, value_bytes) for recipe in recipes)
+    review.cache_bytes = sum(entry_bytes(recipe, value_bytes) for recipe in recipes)
 
     warned = {id for id, _ in review.warnings}
     shown = sorted(clips, key=lambda clip: clip.id not in warned)[:MAX_SHEETS]
@@ -99,17 +99,6 @@ def _review(run: Run, inputs: Inputs) -> Review:
         console.tracked("Drawing sheets", ahead(lambda clip: _sheet(dataset, clip), shown, 2), len(shown))
     )
     return review
-
-
-def _latent_bytes(recipe: Recipe, value_bytes: int) -> int:
-    (frames, size, references), layers = recipe.shape, recipe.clip.layers
-    masks = (16 * value_bytes + 64) * ("vace_mask" in layers) + 2 * bool(layers & {"fg_mask", "boxes"})
-    return (
-        ((frames + 3) // 4 * (32 * value_bytes + masks) + references * 16 * value_bytes)
-        * size.height
-        * size.width
-        // 64
-    )
 
 
 def _sheet(dataset: PlateDataset, clip: Clip) -> dict[str, str]:

@@ -26,7 +26,7 @@ def run(job: Job, replayed: Record | None = None) -> float | None:
     ModelFolder.on_disk(job.run.model)
     job.run.data.require_control(job.run.control)
     ranks = join_ranks(job.run)
-    _require_one_config(job.run, ranks)
+    require_one_config(job.run, ranks)
     ranks.require_shared(job.folder, "hydra.run.dir")
     ranks.require_shared(job.run.cache.dir, "cache.dir")
     with _sole_use(job.folder, ranks):
@@ -40,7 +40,7 @@ def run(job: Job, replayed: Record | None = None) -> float | None:
         return Finetune(job, settings.replace(frames=inputs.dataset.frames), ranks, inputs).run(stored, replayed)
 
 
-def _require_one_config(run: Run, ranks: Ranks) -> None:
+def require_one_config(run: Run, ranks: Ranks) -> None:
     first, *others = ranks.gather(run.as_config())
     for rank, config in enumerate(others, 1):
         if lines := [

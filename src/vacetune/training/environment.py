@@ -35,6 +35,12 @@ def packages() -> dict[str, str]:
     return {"python": platform.python_version(), **dict(sorted(found.items()))}
 
 
+def driver() -> str | None:
+    """NVIDIA's own line about its kernel driver, if one is loaded."""
+    path = Path("/proc/driver/nvidia/version")
+    return path.read_text().partition("\n")[0] if path.exists() else None
+
+
 def hardware(ranks: Ranks) -> dict[str, Any]:
     on_gpu = ranks.device.type == "cuda"
     return {

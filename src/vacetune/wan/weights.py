@@ -1,5 +1,6 @@
 """Weight files: recognising them through DiffSynth's registry, and reading them one tensor at a time."""
 
+import math
 import pickle
 import pkgutil
 import re
@@ -60,6 +61,11 @@ class Weights(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self.shapes)
+
+    @property
+    def count(self) -> int:
+        """The number of values in all the tensors."""
+        return sum(map(math.prod, self.shapes.values()))
 
     def architecture(self, *names: str) -> tuple[str, dict[str, Any]]:
         """The class and arguments of the model with one of these registry names that these tensors make up."""

@@ -1,0 +1,76 @@
+"""A few steps, a clip's encoding and a validation pass, as the run would take them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vacetune.data.types import Plates, Shape
+from vacetune.preflight.timing import seconds_of
+from vacetune.training.state import State
+from vacetune.training.step import train_step
+from vacetune.wan.batch import Batch, Latents, Sample
+from vacetune.wan.denoiser import Denoiser
+from vacetune.wan.encoders import VideoEncoder
+from vacetune.wan.objective import squared_errors
+
+CAPTION_TOKENS = 60
+# More steps than two are timed only while they are this quick.
+_MOST_STEPS, _SECONDS_FOR_MORE_STEPS = 4, 30
+
+
+@dataclass(frozen=True)
+class Steps:
+    seconds: float  # of one micro-batch and the update
+    repeat_exactly: bool
+
+
+def random_batch(denoiser: Denoiser, shape: Shape, seed: int, samples: int = 1) -> Batch:
+    generator = torch.Generator().manual_seed(seed)
+
+    def latents(frames: int) -> Tensor:
+        return torch.randn(16, frames, shape.size.height // 8, shape.size.width // 8, generator=generator).bfloat16()
+
+    frames = (shape.frames + 3) // 4
+    parts = Latents(latents(frames), latents(frames), torch.ones(frames), latents(frames), latents(shape.references))
+    text = torch.randn(CAPTION_TOKENS, denoiser.text_embedding[0].in_features, generator=generator).bfloat16()
+    return Batch.of([Sample(parts, text, 100 + seed * 170 % 800, (seed,))] * samples)
+
+
+def time_steps(state: State, batch: Batch) -> Steps:
+    """Collective. `state` has a learning rate of 0, so that each step must give the gradients of the first."""
+    checksums: list[Tensor] = []
+
+    def note_gradients(*_: object) -> None:
+        gradients = [weight.grad for weight in state.trainable.values() if weight.grad is not None]
+        own = [each.to_local() if hasattr(each, "to_local") else each for each in gradients]
+        checksums.append(torch.stack([each.view(torch.int32).sum() for each in own]))
+
+    state.optimizer.register_step_pre_hook(note_gradients)
+    times: list[float] = []
+    while len(times) < 2 or (len(times) < _MOST_STEPS and sum(times[1:]) < _SECONDS_FOR_MORE_STEPS):
+        own_seconds = seconds_of(lambda: train_step(state, [batch]), state.ranks.device)
+        times.append(max(state.ranks.gather(own_seconds)))
+    repeats = all(torch.equal(checksums[0].cpu(), each.cpu()) for each in checksums)
+    return Steps(min(times[1:]), all(state.ranks.gather(repeats)))
+
+
+@torch.no_grad()
+def time_validation_pass(denoiser: Denoiser, batch: Batch, device: torch.device) -> float:
+    return seconds_of(lambda: squared_errors(denoiser, batch.to(device)), device)
+
+
+def time_encoding(vae: VideoEncoder, shape: Shape, masked: bool) -> float:
+    """Of one clip variant: its target, control and references, and what its mask keeps."""
+    video = np.random.default_rng(0).integers(256, size=(shape.frames, *shape.size, 3), dtype=np.uint8)
+    plates = Plates(
+        video, video, (video[0],) * shape.references, None, video[..., 0] if masked else None, "", len(video)
+    )
+    vae.encode_blank(1, shape.size)  # loads the weights
+    return seconds_of(lambda: vae.encode(plates), vae.storage.device)
+
+
+def time_decoding(vae: VideoEncoder, batch: Batch, shape: Shape) -> float:
+    vae.decode(batch.clean[0, :, :1])  # loads the weights
+    return seconds_of(lambda: vae.decode(batch.clean[0, :, shape.references :]), vae.storage.device)

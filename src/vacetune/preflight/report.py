@@ -1,0 +1,72 @@
+"""`preflight.json`, and what is said of it."""
+
+from datetime import timedelta
+from typing import Any
+
+from pydantic import BaseModel
+
+from vacetune import console
+
+PREFLIGHT_VERSION = 1
+WORTH_SUGGESTING = 1.03
+
+
+class Speedup(BaseModel):
+    overrides: str
+    speed: float | None  # of a step, against the config's; None if it can't run
+    failure: str | None = None
+
+
+class Report(BaseModel):
+    """A figure is None if a failure came before its turn."""
+
+    format_version: int = PREFLIGHT_VERSION
+    failures: list[str] = []
+    step_seconds: float | None = None
+    hours: float | None = None
+    peak_memory_gb: float | None = None  # on one rank's device
+    disk_gb: float | None = None
+    timed_on: str | None = None  # the shape of the timed samples
+    scaled: bool = False  # that was smaller than the run's, so the times are scaled up and the memory is an estimate
+    seconds: dict[str, float] = {}  # of single pieces of work
+    hours_by_phase: dict[str, float] = {}
+    disk_gb_by_use: dict[str, float] = {}
+    pinned_host_gb: float | None = None
+    layout: dict[str, Any] = {}
+    kernel_errors: dict[str, float | None] = {}  # relative to plain fp32; None is not finite
+    step_repeats: bool | None = None
+    alternatives: list[Speedup] = []
+    environment: dict[str, Any] = {}
+    config: dict[str, Any] = {}
+
+    def describe(self) -> None:
+        rows = []
+        if self.step_seconds is not None and self.hours is not None:
+            phases = ", ".join(f"{name} {_duration(hours)}" for name, hours in self.hours_by_phase.items())
+            rows += [("Step", f"{self.step_seconds:.3g} s"), ("Run", f"{_duration(self.hours)} ({phases})")]
+        if self.peak_memory_gb is not None:
+            rows.append(("Memory", f"{self.peak_memory_gb:.3g} GB on each rank"))
+        if self.disk_gb is not None:
+            uses = ", ".join(f"{name} {size:.3g}" for name, size in self.disk_gb_by_use.items())
+            rows.append(("Disk", f"{self.disk_gb:.3g} GB ({uses})"))
+        rows += [
+            (f"Error of {name}", f"{error:.1e}") for name, error in self.kernel_errors.items() if error is not None
+        ]
+        if self.step_repeats is not None:
+            rows.append(("A step repeats bit for bit", "yes" if self.step_repeats else "no"))
+        if rows:
+            console.table(["", ""], rows)
+        if self.scaled:
+            console.say(f"A full-size step would take too long here, so the times are scaled up from {self.timed_on}.")
+        for each in sorted(self.alternatives, key=lambda each: -(each.speed or 0)):
+            if each.speed and each.speed > WORTH_SUGGESTING:
+                console.say(f"Faster, by about {each.speed - 1:.0%}: {each.overrides}")
+        if self.alternatives and not any((each.speed or 0) > WORTH_SUGGESTING for each in self.alternatives):
+            console.say("No other attention kernel or compile setting was faster.")
+        for failure in self.failures:
+            console.say(f"Fault: {failure}", "red")
+        console.say("The run would fail." if self.failures else "The run can start.", "bold")
+
+
+def _duration(hours: float) -> str:
+    return str(timedelta(seconds=round(3600 * hours))) if hours < 1 else f"{hours:.1f} h"
