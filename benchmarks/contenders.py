@@ -1,5 +1,6 @@
 """One training step, as stock DiffSynth and as vacetune take it."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from diffsynth.diffusion.loss import FlowMatchSFTLoss
 from diffsynth.diffusion.training_module import DiffusionTrainingModule
+from diffsynth.models import wan_video_dit
 from diffsynth.models.wan_video_text_encoder import HuggingfaceTokenizer
 from diffsynth.pipelines.wan_video import WanVideoPipeline
 from PIL import Image
@@ -22,6 +24,9 @@ from vacetune.wan.folder import TOKENIZER
 from vacetune.wan.memory import GB
 from vacetune.wan.settings import MINI_FOLDER
 from vacetune.wan.weights import fill
+
+# FlashAttention 4 installs as `flash_attn` too, and DiffSynth takes it for version 2.
+wan_video_dit.FLASH_ATTN_2_AVAILABLE = hasattr(sys.modules.get("flash_attn"), "flash_attn_func")
 
 
 @dataclass(frozen=True)

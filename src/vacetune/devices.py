@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 DeviceChoice = Literal["auto", "cpu", "cuda"]
 _OR_THE_CPU = "To run on the CPU all the same, add trainer.device=cpu."
 # NCCL, cuBLAS and compiled kernels allocate outside torch's cache, which would otherwise grow to fill the card.
-_BYTES_FOR_LIBRARIES = 2**30
+BYTES_FOR_LIBRARIES = 2**30
 
 
 def device_type(choice: DeviceChoice) -> Literal["cpu", "cuda"]:
@@ -73,7 +73,7 @@ def prepare_card(index: int) -> None:
         # Attention's backward pass needs one block of several GB. Once small tensors have split it, it fits nowhere.
         torch._C._accelerator_setAllocatorSettings("max_split_size_mb:1024")
     free, total = torch.cuda.mem_get_info(index)
-    usable = free + torch.cuda.memory_reserved(index) - _BYTES_FOR_LIBRARIES
+    usable = free + torch.cuda.memory_reserved(index) - BYTES_FOR_LIBRARIES
     torch.cuda.set_per_process_memory_fraction(max(0.0, usable / total), index)
 
 

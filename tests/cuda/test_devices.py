@@ -1,5 +1,6 @@
 """On the null GPU."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -7,6 +8,8 @@ import torch
 from tests.support import null_gpu
 from tests.support.cli import QUICK, record, train
 from vacetune.ranks import join
+from vacetune.training.uploads import Upload
+from vacetune.wan.batch import Batch
 
 FROM_THE_HUB = ["train", "model=vace_1_3b", "data.episodes=2", *QUICK]
 
@@ -53,3 +56,18 @@ def test_each_rank_takes_its_own_card_starts_nccl_at_once_and_leaves_it_room():
     found = null_gpu.run(join_and_fill_the_card, ranks=3, NULL_NCCL_LOG="nccl.log").results
     assert [used for used, _, _ in found] == [[0], [1], [2]]
     assert all(kinds == ["allgather", "allreduce", "reducescatter"] and free >= 2**30 for _, kinds, free in found)
+
+
+def upload_from_a_thread():
+    device, batch = join(1).device, Batch(*[torch.zeros(2)] * 7)
+
+    def work():
+        Upload(batch, device).start()
+        return torch.cuda.current_device()
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
+
+
+def test_a_loader_thread_stays_on_its_ranks_card():
+    assert null_gpu.run(upload_from_a_thread, ranks=2).results == [0, 1]

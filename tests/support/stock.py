@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import torch
+from diffsynth.models import wan_video_dit
 from diffsynth.models.wan_video_dit import WanModel
 from diffsynth.models.wan_video_text_encoder import HuggingfaceTokenizer, WanTextEncoder
 from diffsynth.models.wan_video_vace import VaceWanModel
@@ -14,6 +15,8 @@ from safetensors.torch import load_file
 from vacetune.wan.patch_codec import PatchCodec
 from vacetune.wan.settings import MINI_FOLDER
 
+# The oracle computes in fp32, which the attention packages that DiffSynth would pick up can't do.
+wan_video_dit.FLASH_ATTN_3_AVAILABLE = wan_video_dit.FLASH_ATTN_2_AVAILABLE = wan_video_dit.SAGE_ATTN_AVAILABLE = False
 SIZES = {
     entry["model_name"]: entry["extra_kwargs"] for entry in json.loads((MINI_FOLDER / "architectures.json").read_text())
 }

@@ -159,3 +159,13 @@ def test_a_bf16_model_gets_the_timestep_that_was_drawn():
     training_loss(model, Batch.of([mini.sample_of(mini.random_plates(), level=8)]))
     timestep = 1000 * 5 * 0.992 / (1 + 4 * 0.992)  # 998.39, which bf16 rounds to 1000
     assert seen[0][0, 0].item() == pytest.approx(torch.tensor(timestep).cos().item(), abs=0.01)
+
+
+def test_streaming_works_where_only_the_hints_have_a_gradient():
+    lora, batch, found = mini.LORA.replace(targets=("after_proj",)), stock_step(False)[0].to(DEVICE), []
+    for moved in (False, True):
+        model = mini.denoiser(lora, Storage(DEVICE, torch.float32, stream_blocks=moved))
+        model.offload.offloads_inputs = moved
+        training_loss(model, batch).backward()
+        found.append(mini.gradients(model))
+    assert mini.relative_error(*found) < 1e-6

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from tests.support import mini
-from vacetune.data.types import Size
+from vacetune.commands.trainee import keep_tiles
+from vacetune.data.types import Shape, Size
 from vacetune.wan.vae_tiles import Tiling, tiled, tiling_that_fits, vae_bytes
 
 
@@ -48,3 +49,10 @@ def test_decoding_that_runs_out_of_memory_goes_on_in_smaller_tiles(monkeypatch):
 
     monkeypatch.setattr(vae.module, "decode", decode)
     assert np.abs(vae.decode(latents).astype(int) - mini.VAE.decode(latents)).max() <= 1
+
+
+@pytest.mark.parametrize(("earlier", "now", "warned"), [(8e9, 40e9, False), (40e9, 8e9, True), (45e9, 40e9, False)])
+def test_a_resume_keeps_its_tiles_or_says_that_it_cannot(earlier, now, warned, capsys):
+    vae = replace(mini.VAE, encode_room=now)
+    assert keep_tiles(vae, earlier, [Shape(81, Size(720, 1280), 1)]) == vae.encode_room == min(earlier, now)
+    assert ("smaller tiles" in capsys.readouterr().out) == warned

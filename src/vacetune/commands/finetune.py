@@ -12,7 +12,7 @@ from vacetune.commands.base_model import BaseModel, advice_on_memory
 from vacetune.commands.cache import fill_for_training
 from vacetune.commands.inputs import Inputs
 from vacetune.commands.results import describe, write_results
-from vacetune.commands.trainee import announce_layout, denoiser_provider
+from vacetune.commands.trainee import announce_layout, denoiser_provider, keep_tiles
 from vacetune.config import Job, Run
 from vacetune.data.panels import contact_sheet
 from vacetune.data.plan import Plan
@@ -68,6 +68,7 @@ class Finetune:
             record = stored.model_copy(update={"config": record.config, "choices": record.choices, "result": None})
         if replayed:
             record.memory, record.attention = replayed.memory, replayed.attention
+            record.vae_encode_room = replayed.vae_encode_room
         record.starts.append(self._start(step, changes))
         try:
             with advice_on_memory(), self._wandb(record) as wandb:
@@ -89,6 +90,7 @@ class Finetune:
         layout = choose_layout(settings, weights, plan.buckets, ranks, record)
         record.memory, record.attention = layout.memory_choice, layout.attention_choice
         layout.make_room_for(base.vae, encodes_at_each_step=not settings.cache.enabled)
+        record.vae_encode_room = keep_tiles(base.vae, record.vae_encode_room, plan.buckets)
         announce_layout(settings, layout, base.vae, plan.buckets, ranks)
         fill_for_training(base, plan, probes, after_step=step)
         state = load_state(settings, weights, layout, ranks, start)

@@ -61,6 +61,9 @@ def forecast(config: Run, run_dir: Path) -> Report:
             _Preflight.open(config, run_dir, report).run()
     except UserError as error:
         report.failures.append(str(error))
+        if launcher.rank():
+            # The first rank writes the report, but it may not have met this failure.
+            launcher.report_once(f"Fault: {error}")
     return report
 
 
@@ -210,7 +213,9 @@ class _Preflight:
             alternatives.append(
                 other_compile_setting(self.layout, self.weights["denoiser"], self.config.trainer.compile)
             )
-            if self.config.trainer.compile and (failure := alternatives[-1].failure):
+            if self.config.trainer.compile and (
+                failure := next(filter(None, self.ranks.gather(alternatives[-1].failure)), None)
+            ):
                 raise UserError(f"trainer.compile=true can't run: {failure}")
         torch.cuda.empty_cache()
         return alternatives

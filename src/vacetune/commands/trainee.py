@@ -1,5 +1,6 @@
 """What is said of the denoiser that is trained, and how validation gets at it."""
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
@@ -44,6 +45,18 @@ def announce_layout(config: Run, layout: Layout, vae: VideoEncoder, shapes: Coll
     say(f"Memory: {'; '.join(parts)}")
     if estimate > layout.budget:
         warn("That may not fit. If it doesn't, add memory.offload_activations=true memory.stream_blocks=true.")
+
+
+def keep_tiles(vae: VideoEncoder, earlier_room: float | None, shapes: Collection[Shape]) -> float | None:
+    """Have a resumed run encode in the tiles that it began with, as far as they fit. Returns the room to record."""
+    if earlier_room is not None:
+        before = replace(vae)
+        before.encode_room, vae.encode_room = earlier_room, min(earlier_room, vae.encode_room)
+        if any(before.tiling("encode", *shape[:2]) != vae.tiling("encode", *shape[:2]) for shape in shapes):
+            warn(
+                "The VAE now has less memory and encodes in smaller tiles, so the latents differ slightly from before."
+            )
+    return vae.encode_room if math.isfinite(vae.encode_room) else None
 
 
 def _vae_work(config: Run) -> list[Direction]:

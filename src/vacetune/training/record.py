@@ -79,6 +79,7 @@ class Record(BaseModel):
     plugins: dict[str, str] = {}  # class -> digest of its code
     memory: MemoryChoice | None = None
     attention: AttentionChoice | None = None
+    vae_encode_room: float | None = None  # bytes, on a card; it decides the tiles, and so the latents
     starts: list[Start] = []
     result: Result | None = None
 

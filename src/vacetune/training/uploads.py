@@ -12,6 +12,9 @@ class Upload:
     """One micro-batch. Any thread may start its copy; on a CPU there is none."""
 
     def __init__(self, batch: Batch, device: torch.device) -> None:
+        if device.type == "cuda":
+            # A new thread starts on the first card, and every rank's loader would take memory there.
+            torch.cuda.set_device(device)
         self.batch, self._device = batch.pinned() if device.type == "cuda" else batch, device
         self._copy: tuple[Batch, torch.cuda.Event] | None = None
 

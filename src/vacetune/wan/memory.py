@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from vacetune.data.types import Shape
+from vacetune.devices import BYTES_FOR_LIBRARIES
 from vacetune.wan.block import Block, Recompute
 from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.offload import pinned_sizes
@@ -58,7 +59,9 @@ def device_budget(device: torch.device, ranks_on_host: int) -> float:
     """The bytes that a loaded denoiser and its steps may take, given that it is not loaded yet."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        return HEADROOM * torch.cuda.mem_get_info(device)[0]
+        free = torch.cuda.mem_get_info(device)[0]
+        # On a small card, the fixed part that libraries keep would leave too little of the headroom for fragments.
+        return min(HEADROOM * free, (1 + HEADROOM) / 2 * (free - BYTES_FOR_LIBRARIES))
     return HEADROOM * psutil.virtual_memory().available / ranks_on_host
 
 

@@ -132,7 +132,8 @@ class Offload:
         with saving:
             outputs = block(x, *others)
         for output in outputs:
-            output.register_hook(lambda gradient: self._move_on(own, before))
+            if output.requires_grad:
+                output.register_hook(lambda gradient: self._move_on(own, before))
         self._before = own
         return outputs
 

@@ -29,7 +29,8 @@ class RandomWeights(Weights):
     @classmethod
     def published(cls, part: str, width: int, device: torch.device) -> "RandomWeights":
         """In the shapes of the published denoiser of that width, vae or text_encoder."""
-        wanted, shapes = _DENOISER_HASHES[width] if part == "denoiser" else _ENCODER_HASHES[part], {}
+        wanted = _DENOISER_HASHES[width] if part == "denoiser" else _ENCODER_HASHES[part]
+        shapes: dict[str, Sequence[int]] = {}
         for entry in MODEL_CONFIGS:
             if entry["model_hash"] == wanted:
                 module = empty_module(entry["model_class"], entry.get("extra_kwargs", {}))
