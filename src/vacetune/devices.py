@@ -40,8 +40,8 @@ def _why_the_card_is_unusable() -> str | None:
 
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
+    has_card = any(Path("/dev").glob("nvidia[0-9]*"))
     if torch.version.cuda is None:
-        has_card = any(Path("/dev").glob("nvidia[0-9]*"))
         return "This machine has a GPU, but torch was built without CUDA. Install a CUDA build." if has_card else None
     try:
         torch.cuda.init()
@@ -53,7 +53,7 @@ def _why_the_card_is_unusable() -> str | None:
                 f"The NVIDIA driver is too old: it supports CUDA {supported}, and torch needs {torch.version.cuda}.\n"
                 f"Update the driver{needed}, or install torch and torchvision built for CUDA {supported} or earlier."
             )
-        if not re.search("no NVIDIA driver|No CUDA GPUs", str(error)):
+        if has_card and "No CUDA GPUs" not in str(error):
             return f"CUDA can't start: {str(error).splitlines()[0]}\nCheck the driver with nvidia-smi."
     return None
 
