@@ -17,14 +17,14 @@ import numpy as np
 
 from benchmarks.runs import settings
 from vacetune import console
-from vacetune.commands.inputs import open_inputs
 from vacetune.data.bundle_writer import write_window
 from vacetune.data.demo.episode import Episode
 from vacetune.data.demo.raycast import Camera
+from vacetune.data.media.video_writer import write_video
 from vacetune.data.sources import streams
 from vacetune.data.types import Size
-from vacetune.data.video_writer import write_video
-from vacetune.ranks import Ranks
+from vacetune.distributed.ranks import Ranks
+from vacetune.workflows.inputs import open_inputs
 
 FULL_SIZE = ["model=vace_1_3b", "augment=none"]
 

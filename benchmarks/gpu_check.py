@@ -23,8 +23,8 @@ from vacetune.console import say
 from vacetune.data.types import Shape
 from vacetune.preflight.rehearsal import random_batch
 from vacetune.preflight.timing import seconds_of, warm_seconds_of
-from vacetune.tensors import tensors_digest
-from vacetune.training import checkpoint
+from vacetune.storage.tensors import tensors_digest
+from vacetune.training import checkpoint_io
 from vacetune.training.model_setup import attention_job
 from vacetune.training.state import State, set_determinism
 from vacetune.training.step import peak_memory_gb, train_step
@@ -49,10 +49,10 @@ def exact_resume(models: Models, shape: Shape) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         state, _ = our_state(models, shape, recompute="selective")
         train_to(2, state)
-        checkpoint.save(state, Path(folder, "saved"), Path(folder), {})
+        checkpoint_io.save(state, Path(folder, "saved"), Path(folder), {})
         unbroken = train_to(4, state), tensors_digest(state.trainable)
         state, _ = our_state(models, shape, recompute="selective")
-        checkpoint.restore(state, Path(folder, "saved"), 2)
+        checkpoint_io.restore(state, Path(folder, "saved"), 2)
         return (train_to(4, state), tensors_digest(state.trainable)) == unbroken
 
 

@@ -9,10 +9,11 @@ import torch
 
 from benchmarks.runs import settings
 from tests.support import null_gpu
-from vacetune import console, devices
+from vacetune import console
 from vacetune.data.types import Shape, Size
+from vacetune.distributed import devices
+from vacetune.distributed.ranks import Ranks
 from vacetune.preflight.rehearsal import random_batch
-from vacetune.ranks import Ranks
 from vacetune.training.model_setup import choose_layout, load_state
 from vacetune.training.state import set_determinism
 from vacetune.training.step import train_step

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from vacetune.data.types import Shape
-from vacetune.ranks import Ranks
+from vacetune.distributed.ranks import Ranks
 from vacetune.training.model_setup import Layout, choose_layout, load_state
 from vacetune.training.settings import Optim, Trainer
 from vacetune.training.state import State, set_determinism

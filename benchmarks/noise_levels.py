@@ -9,7 +9,7 @@ import numpy as np
 
 from vacetune import cli, console
 from vacetune.evaluation.metrics import intervals
-from vacetune.training.metrics_file import MetricsFile
+from vacetune.runs.metrics_file import MetricsFile
 
 SEEDS, GOAL = range(5), 0.24
 WORDS = [

@@ -3,7 +3,8 @@
 import hydra
 from omegaconf import OmegaConf
 
-from vacetune import config, overrides
+from vacetune.config import overrides
+from vacetune.config import schema as config
 
 
 def settings(*words: object) -> config.Run:

@@ -14,7 +14,7 @@ from benchmarks import contenders
 from benchmarks.models import Models
 from vacetune import console
 from vacetune.data.types import Shape, Size
-from vacetune.devices import prepare_card
+from vacetune.distributed.devices import prepare_card
 from vacetune.preflight.rehearsal import CAPTION_TOKENS
 from vacetune.preflight.timing import matrix_rate, seconds_of
 from vacetune.training.step import peak_memory_gb

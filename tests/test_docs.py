@@ -13,7 +13,7 @@ from PIL import Image
 
 from tests.support.cli import ROOT, settings, train, vacetune
 from tests.support.media import encode, flat, noise
-from vacetune import config, overrides
+from vacetune.config import overrides, schema
 
 PAGES = [ROOT / "README.md", ROOT / "docs/first-finetune.md"]
 PAGES += [page for page in sorted(ROOT.glob("docs/*.md")) if page not in PAGES]
@@ -42,7 +42,7 @@ def compose(words):
         for word in words[1:]
         if word not in ("-m", "--cfg", "job", "--resolve")
     ]
-    return config.build(yaml.safe_load(vacetune(words[0], *typed, "--cfg", "job", "--resolve").text))[0]
+    return schema.build(yaml.safe_load(vacetune(words[0], *typed, "--cfg", "job", "--resolve").text))[0]
 
 
 def write_what_the_docs_assume():

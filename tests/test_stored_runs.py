@@ -12,8 +12,9 @@ from safetensors.torch import load_file
 
 from tests.support import mini
 from tests.support.cli import ROOT, adapter, column, record, run_in, vacetune
-from vacetune import migrations
-from vacetune.data import control, video
+from vacetune.data import control
+from vacetune.data.media import video
+from vacetune.storage import migrations
 from vacetune.wan.adapter_file import Learned
 from vacetune.wan.settings import MINI_FOLDER
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
-from vacetune.files import write_text
+from vacetune.storage.files import write_text
 
 
 def render(template: str, **values: Any) -> str:

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from vacetune.files import file_digest
-from vacetune.migrations import present_target
+from vacetune.storage.files import file_digest
+from vacetune.storage.migrations import present_target
 
 UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 Probability = Annotated[float, Field(ge=0, le=1)]

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from tests.support import mini
 from tests.support.cli import column, run_in, settings, train
 from tests.support.stock import stock_denoiser, stock_pipeline
-from vacetune.training.checkpoint import read_weights
+from vacetune.training.checkpoint_io import read_weights
 from vacetune.wan.batch import Batch
 from vacetune.wan.loading import load_for_inference
 

@@ -9,13 +9,13 @@ import torch
 from tests.support import mini
 from tests.support.cli import run_in, train
 from tests.support.media import BUNDLES, bundle, window
-from vacetune.commands import forecast
 from vacetune.preflight import rehearsal
 from vacetune.training import step
 from vacetune.wan import attention
 from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.kernel_check import kernel_error, tolerance
 from vacetune.wan.kernel_choice import AttentionJob
+from vacetune.workflows import preflight as forecast
 
 
 def preflight(*words, status=0):

@@ -7,7 +7,7 @@ from benchmarks.memory import CASES, on_the_null_gpu
 from benchmarks.models import Models, our_state
 from benchmarks.step import parse_shape
 from tests.support import null_gpu
-from vacetune import overrides
+from vacetune.config import overrides
 from vacetune.preflight.rehearsal import random_batch
 from vacetune.training.step import train_step
 

@@ -9,7 +9,7 @@ import torch
 from tests.support import null_gpu
 from tests.support.cli import QUICK, record
 from tests.support.driver import command
-from vacetune.ranks import Ranks
+from vacetune.distributed.ranks import Ranks
 from vacetune.training.state import set_determinism
 from vacetune.wan.attention import attend
 from vacetune.wan.kernel_choice import AttentionJob, choose_kernels

@@ -4,10 +4,10 @@ from dataclasses import replace
 import pytest
 
 from tests.support.cli import settings
-from vacetune.commands.inputs import Inputs
 from vacetune.data.plan import Plan
 from vacetune.data.split import Split
 from vacetune.data.types import Clip, Size
+from vacetune.workflows.inputs import Inputs
 
 WIDE, TALL = Size(90, 160), Size(160, 90)
 

@@ -6,9 +6,9 @@ from skimage.metrics import structural_similarity
 from tests.support import mini
 from tests.support.cli import inputs, settings
 from tests.support.media import BUNDLES, bundle, noise, window
-from vacetune.commands.base_model import BaseModel
+from vacetune.distributed.ranks import Ranks
 from vacetune.evaluation.metrics import intervals, video_scores
-from vacetune.ranks import Ranks
+from vacetune.workflows.pretrained import BaseModel
 
 TARGET = np.full((5, 64, 96, 3), 60, np.uint8)
 for frame in range(5):

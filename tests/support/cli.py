@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 from benchmarks.runs import settings
 from vacetune import cli
-from vacetune.commands.inputs import open_inputs
-from vacetune.ranks import Ranks
+from vacetune.distributed.ranks import Ranks
+from vacetune.workflows.inputs import open_inputs
 
 ROOT = Path(__file__).parents[2]
 QUICK = ["logger=none", "trainer.steps=2", "trainer.batch_size=2", "validation.samples=0", "validation.levels=1"]

@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 from vacetune import cli
+from vacetune.distributed.launcher import rank
 from vacetune.evaluation.validator import Validator
-from vacetune.launcher import rank
-from vacetune.tensors import tensors_digest
-from vacetune.training import checkpoint, loop
+from vacetune.storage.tensors import tensors_digest
+from vacetune.training import checkpoint_io, loop
 
 
 def reached(place, step):
@@ -38,7 +38,7 @@ def command(words):
 
 
 def main(words):
-    real_step, real_save, real_validation = loop.train_step, checkpoint.save_tensors, Validator.run
+    real_step, real_save, real_validation = loop.train_step, checkpoint_io.save_tensors, Validator.run
     current = {}
 
     def train_step(state, batches, clip_ids):
@@ -59,7 +59,7 @@ def main(words):
         reached("validation", step)
         return real_validation(self, step)
 
-    loop.train_step, checkpoint.save_tensors, Validator.run = train_step, save_tensors, validate
+    loop.train_step, checkpoint_io.save_tensors, Validator.run = train_step, save_tensors, validate
     cli.main(["train", *(word.replace("RANK", str(rank())) for word in words)])
 
 

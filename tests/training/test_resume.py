@@ -10,7 +10,7 @@ from filelock import FileLock
 from tests.support.cli import assert_same_run, column, record, rows, run_in, train, vacetune
 from tests.support.media import encode, noise
 from tests.support.processes import launch
-from vacetune.training import checkpoint, loop, model_setup
+from vacetune.training import checkpoint_io, loop, model_setup
 
 
 @pytest.fixture
@@ -144,7 +144,7 @@ def test_a_replay_that_differs_gives_the_step_and_the_cause(demo):
 
 
 def test_a_full_disk_loses_nothing(demo, finished, monkeypatch):
-    real, calls = checkpoint.save_tensors, iter(range(99))
+    real, calls = checkpoint_io.save_tensors, iter(range(99))
 
     def save_tensors(path, tensors):
         real(path, tensors)
@@ -152,9 +152,9 @@ def test_a_full_disk_loses_nothing(demo, finished, monkeypatch):
             raise OSError(errno.ENOSPC, "No space left on device")
 
     words = [*demo, "checkpoint.keep=1", "checkpoint.best_by=null"]
-    monkeypatch.setattr(checkpoint, "save_tensors", save_tensors)
+    monkeypatch.setattr(checkpoint_io, "save_tensors", save_tensors)
     assert "No space left" in train("run", *words, status=1).text
-    assert [checkpoint.verified(path)["step"] for path in Path("run/checkpoints").iterdir()] == [2]
+    assert [checkpoint_io.verified(path)["step"] for path in Path("run/checkpoints").iterdir()] == [2]
     assert_same_run(train("run", *words).folder, finished)
 
 

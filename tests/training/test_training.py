@@ -9,8 +9,8 @@ from tests.support import mini
 from tests.support.cli import QUICK, adapter, assert_same_run, column, record, rows, settings, train
 from tests.support.media import BUNDLES, bundle, flat, window
 from vacetune.data.plan import Plan
+from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
-from vacetune.ranks import Ranks
 from vacetune.training import step
 from vacetune.training.loader import Loader
 from vacetune.training.state import State

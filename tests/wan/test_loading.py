@@ -14,14 +14,14 @@ from tests.support.cli import QUICK, adapter, column, settings, train
 from tests.support.media import BUNDLES, bundle, window
 from tests.support.processes import execute
 from tests.support.stock import stock_inputs, stock_pipeline
-from vacetune.commands import base_model
-from vacetune.ranks import Ranks
+from vacetune.distributed.ranks import Ranks
 from vacetune.training import model_setup
 from vacetune.wan import encoders
 from vacetune.wan.folder import ModelFolder
 from vacetune.wan.loading import empty_denoiser, load_for_training
 from vacetune.wan.settings import MINI_FOLDER
 from vacetune.wan.storage import Storage
+from vacetune.workflows import pretrained
 
 DENOISER, TEXT_ENCODER = "diffusion_pytorch_model", "models_t5_umt5-xxl-enc-bf16"
 
@@ -130,7 +130,7 @@ def test_one_rank_on_each_machine_downloads(folder, monkeypatch, local_index, do
     monkeypatch.setattr(
         "huggingface_hub.snapshot_download", lambda repo, **options: calls.append((repo, options)) or str(folder)
     )
-    assert base_model.model_folder(settings("model=vace_14b"), Ranks(local_index=local_index)).root == folder
+    assert pretrained.model_folder(settings("model=vace_14b"), Ranks(local_index=local_index)).root == folder
     assert {repo for repo, _ in calls} == {"Wan-AI/Wan2.1-VACE-14B"}
     assert sum(not options["local_files_only"] for _, options in calls) == downloads
 

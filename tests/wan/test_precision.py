@@ -21,7 +21,7 @@ class Products(TorchDispatchMode):
 
 
 def test_a_cpu_without_bf16_multiplies_in_fp32_and_stores_bf16(demo, monkeypatch):
-    for module in ("wan.storage", "commands.hardware"):
+    for module in ("wan.storage", "workflows.hardware"):
         monkeypatch.setattr(f"vacetune.{module}.has_bf16", lambda device: False)
     storage = Storage(mini.CPU, torch.bfloat16)
     with Products() as products:

@@ -12,8 +12,8 @@ from vacetune.console import tracked, warn
 from vacetune.data.dataset import PlateDataset
 from vacetune.data.recipe import Recipe
 from vacetune.data.types import Plates, Size
-from vacetune.files import digest
-from vacetune.ranks import Ranks
+from vacetune.distributed.ranks import Ranks
+from vacetune.storage.files import digest
 from vacetune.threads import ahead, cores
 
 # Raise it when the same Plates or caption would be encoded to other parts.

@@ -8,9 +8,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
 
-from vacetune.files import published
-from vacetune.memo import Memo
-from vacetune.tensors import save_tensors, tensors_digest
+from vacetune.storage.files import published
+from vacetune.storage.memo import Memo
+from vacetune.storage.tensors import save_tensors, tensors_digest
 
 Parts = dict[str, Tensor]
 

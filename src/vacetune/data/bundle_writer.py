@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from vacetune.data.media.stills import write_still
+from vacetune.data.media.video_writer import write_video
 from vacetune.data.sources.bundles import BUNDLE_VERSION, CONTROL_FILES
-from vacetune.data.stills import write_still
-from vacetune.data.video_writer import write_video
 
 _FILES = {"target": "target.mp4", "fg_mask": "fg_mask.mkv", **CONTROL_FILES}
 

@@ -14,14 +14,14 @@ from vacetune.data.fit import View
 from vacetune.data.frames import FramePolicy
 from vacetune.data.identity import contents_digest
 from vacetune.data.letterbox import CENTRED, Letterbox
+from vacetune.data.media.stills import read_still
 from vacetune.data.recipe import Recipe
 from vacetune.data.sources.base import Source
-from vacetune.data.stills import read_still
 from vacetune.data.types import Clip, Layers, Plates, Size
 from vacetune.errors import UserError
-from vacetune.files import digest
-from vacetune.memo import stamp
 from vacetune.randomness import generator
+from vacetune.storage.files import digest
+from vacetune.storage.memo import stamp
 
 # Part of every cache key. Raise it when the same Recipe would give other pixels.
 RENDER_VERSION = 1

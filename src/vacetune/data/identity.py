@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from vacetune.data.media.video import inspect_video
 from vacetune.data.types import Clip
-from vacetune.data.video import inspect_video
-from vacetune.files import digest, file_digest
-from vacetune.memo import Memo
+from vacetune.storage.files import digest, file_digest
+from vacetune.storage.memo import Memo
 
 DIGEST_VERSION = 2
 _VERSION_1_LANDMARK_SPACING = 32

@@ -11,7 +11,7 @@ from vacetune.data.identity import contents_digest
 from vacetune.data.sources.base import Source
 from vacetune.data.types import Clip, Entry
 from vacetune.errors import UserError
-from vacetune.memo import Memo, stamp
+from vacetune.storage.memo import Memo, stamp
 from vacetune.threads import ahead, cores
 
 # Raise it when a source's checks or its Clips change, so that remembered results are not used.

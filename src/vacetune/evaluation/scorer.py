@@ -10,12 +10,12 @@ from torch import Tensor
 
 from vacetune.cache.encodings import Encodings
 from vacetune.console import progress
-from vacetune.data.panels import labelled_rows, views_of
+from vacetune.data.media.panels import labelled_rows, views_of
+from vacetune.data.media.video_writer import write_video
 from vacetune.data.recipe import Recipe
-from vacetune.data.video_writer import write_video
+from vacetune.distributed.ranks import Ranks
+from vacetune.evaluation.cases import Probe
 from vacetune.evaluation.metrics import Scores, video_scores
-from vacetune.evaluation.probes import Probe
-from vacetune.ranks import Ranks
 from vacetune.wan.batch import Batch, Latents, Sample
 from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.encoders import VideoEncoder

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from vacetune.evaluation.cases import Probe
 from vacetune.evaluation.metrics import Scores, means
-from vacetune.evaluation.probes import Probe
 from vacetune.evaluation.scorer import Scorer
 from vacetune.evaluation.settings import Validation
 from vacetune.wan.denoiser import Denoiser

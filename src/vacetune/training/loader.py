@@ -8,8 +8,8 @@ from functools import cache
 from vacetune.cache.encodings import Encodings
 from vacetune.data.plan import Plan
 from vacetune.data.types import Plates
+from vacetune.distributed.ranks import Ranks
 from vacetune.randomness import generator
-from vacetune.ranks import Ranks
 from vacetune.threads import ahead
 from vacetune.training.settings import Trainer
 from vacetune.training.uploads import Upload

@@ -4,7 +4,7 @@ import time
 
 from vacetune.console import progress
 from vacetune.evaluation.validator import Validator
-from vacetune.training.checkpoints import Checkpoints
+from vacetune.training.checkpoint_policy import Checkpoints
 from vacetune.training.loader import Loader
 from vacetune.training.state import State
 from vacetune.training.step import performance, train_step

@@ -6,12 +6,12 @@ from typing import Protocol
 
 import torch
 
-from vacetune import launcher
 from vacetune.data.types import Shape
-from vacetune.devices import device_name
-from vacetune.files import digest
-from vacetune.ranks import Ranks
-from vacetune.training.record import AttentionChoice, MemoryChoice, Record
+from vacetune.distributed import launcher
+from vacetune.distributed.devices import device_name
+from vacetune.distributed.ranks import Ranks
+from vacetune.runs.record import AttentionChoice, MemoryChoice, Record
+from vacetune.storage.files import digest
 from vacetune.training.settings import Optim, Trainer
 from vacetune.training.state import State, sharder
 from vacetune.wan.adapter_file import Learned

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from vacetune.devices import DeviceChoice
+from vacetune.distributed.devices import DeviceChoice
 from vacetune.settings import Probability, Settings
 from vacetune.wan.settings import Attention
 

@@ -9,7 +9,7 @@ from functools import cached_property
 import torch
 from torch import nn
 
-from vacetune.ranks import Ranks
+from vacetune.distributed.ranks import Ranks
 from vacetune.training.settings import Optim
 from vacetune.wan.block import Block
 from vacetune.wan.denoiser import Denoiser

@@ -4,8 +4,8 @@ import signal
 from types import FrameType
 from typing import Any, Self
 
+from vacetune.distributed.ranks import Ranks
 from vacetune.errors import Stopped
-from vacetune.ranks import Ranks
 
 # submitit announces a preemption or a time limit with SIGUSR2.
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from vacetune.ranks import Ranks
-from vacetune.training.metrics_file import MetricsFile
+from vacetune.distributed.ranks import Ranks
+from vacetune.runs.metrics_file import MetricsFile
 from vacetune.training.wandb_run import WandbRun
 
 

@@ -10,11 +10,11 @@ from safetensors import safe_open
 from torch import Tensor
 
 from vacetune.errors import UserError
-from vacetune.files import published
-from vacetune.migrations import ADAPTER_VERSION, migrate_adapter_metadata
-from vacetune.tensors import save_tensors
+from vacetune.storage.files import published
+from vacetune.storage.migrations import ADAPTER_VERSION, migrate_adapter_metadata
+from vacetune.storage.tensors import save_tensors
+from vacetune.wan.key_mapping import published_name
 from vacetune.wan.settings import Adapter, Lora
-from vacetune.wan.spellings import published_name
 from vacetune.wan.weights import reading
 
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"

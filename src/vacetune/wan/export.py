@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from vacetune.files import published, scratch_beside, visible, write_json
-from vacetune.tensors import save_tensors
+from vacetune.storage.files import published, scratch_beside, visible, write_json
+from vacetune.storage.tensors import save_tensors
 from vacetune.wan.adapter_file import Learned
 from vacetune.wan.folder import ARCHITECTURES, TEXT_ENCODER, TOKENIZER, VAE, ModelFolder
+from vacetune.wan.key_mapping import Runtime, spelled_for
 from vacetune.wan.loading import denoiser_files
 from vacetune.wan.settings import Model
-from vacetune.wan.spellings import Runtime, spelled_for
 from vacetune.wan.weights import WeightFiles
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from vacetune.console import say
 from vacetune.errors import UserError
-from vacetune.files import digest, visible
-from vacetune.memo import Memo
+from vacetune.storage.files import digest, visible
+from vacetune.storage.memo import Memo
 from vacetune.threads import ahead, cores
 from vacetune.wan.settings import Model
 

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 import torch
 
 from vacetune.console import say
+from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
-from vacetune.ranks import Ranks
 from vacetune.wan.attention import Kernels, attend
 from vacetune.wan.settings import TEXT_TOKENS, Attention
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from vacetune.data.types import Shape
-from vacetune.devices import BYTES_FOR_LIBRARIES
+from vacetune.distributed.devices import BYTES_FOR_LIBRARIES
 from vacetune.wan.block import Block, Recompute
 from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.offload import pinned_sizes

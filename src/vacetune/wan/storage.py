@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from vacetune.devices import has_bf16
+from vacetune.distributed.devices import has_bf16
 from vacetune.wan.settings import Memory, Model
 
 

@@ -18,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from vacetune.errors import UserError
-from vacetune.files import read_json
+from vacetune.storage.files import read_json
 from vacetune.wan.checkpoint_keys import published_key
 from vacetune.wan.folder import ARCHITECTURES, ModelFolder
 

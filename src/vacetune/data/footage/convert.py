@@ -8,9 +8,9 @@ import numpy as np
 
 from vacetune import console
 from vacetune.data.footage.palette import Palette, earlier_colours
-from vacetune.data.footage.reel import Reel
 from vacetune.data.footage.settings import Bundling
 from vacetune.data.geometry import depth_range, inverse_depth_bytes, normals_from_depth, valid_or_nan
+from vacetune.data.media.frame_sequence import Reel
 from vacetune.data.sources.base import binary_mask
 from vacetune.errors import UserError
 

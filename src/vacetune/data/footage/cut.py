@@ -9,13 +9,13 @@ import numpy as np
 from vacetune.console import say, tracked, warn
 from vacetune.data.bundle_writer import write_window
 from vacetune.data.footage.convert import bundle_layers
-from vacetune.data.footage.reel import Reel
 from vacetune.data.footage.settings import Bundling
-from vacetune.data.stills import read_still
+from vacetune.data.media.frame_sequence import Reel
+from vacetune.data.media.stills import read_still
+from vacetune.data.media.video import disagreements
 from vacetune.data.types import WAN_FPS
-from vacetune.data.video import disagreements
 from vacetune.errors import Faults, UserError
-from vacetune.files import scratch_beside
+from vacetune.storage.files import scratch_beside
 from vacetune.threads import ahead, cores
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from vacetune.data.footage.settings import Bundling
 from vacetune.errors import UserError
-from vacetune.files import read_json, require_version, write_json
+from vacetune.storage.files import read_json, require_version, write_json
 
 PALETTE_FILE, PALETTE_VERSION = "palette.json", 1
 Colour = tuple[int, int, int]

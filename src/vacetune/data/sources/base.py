@@ -13,8 +13,8 @@ from pydantic import Field
 from vacetune.data.control import CONTROLS, Control
 from vacetune.data.types import Clip, Entry, Layers
 from vacetune.errors import UserError
-from vacetune.files import read_text
 from vacetune.settings import Settings, UserPath
+from vacetune.storage.files import read_text
 
 
 class Source(Settings):

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from vacetune.data.media.stills import IMAGE_SUFFIXES, read_still
+from vacetune.data.media.video import VIDEO_SUFFIXES, VideoInfo
 from vacetune.data.sources.base import Source, side_by_side
 from vacetune.data.sources.streams import clip_of_streams, inspect_streams, read_stream
-from vacetune.data.stills import IMAGE_SUFFIXES, read_still
 from vacetune.data.types import Clip, Entry, Layers
-from vacetune.data.video import VIDEO_SUFFIXES, VideoInfo
 from vacetune.errors import Faults, UserError
-from vacetune.files import files_by_name, folders_under, read_json, read_text, require_version
+from vacetune.storage.files import files_by_name, folders_under, read_json, read_text, require_version
 
 BUNDLE_VERSION = 1
 CONTROL_FILES = {"depth": "control_depth.mkv", "seg": "control_seg.mkv", "normal": "control_normal.mp4"}

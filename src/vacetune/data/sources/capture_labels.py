@@ -9,10 +9,10 @@ from typing import Annotated, NamedTuple, Self
 import numpy as np
 from pydantic import AfterValidator, BaseModel, Field, FiniteFloat, ValidationError, model_validator
 
-from vacetune.data.stills import read_still
+from vacetune.data.media.stills import read_still
 from vacetune.data.types import Size
 from vacetune.errors import Faults, UserError
-from vacetune.files import read_json, visible
+from vacetune.storage.files import read_json, visible
 
 Unit = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False)]
 

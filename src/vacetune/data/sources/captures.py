@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 from pydantic import PositiveInt
 
+from vacetune.data.media.stills import IMAGE_SUFFIXES, read_still
 from vacetune.data.sources.base import CaptionedSource
 from vacetune.data.sources.capture_labels import FrameLabels, label_files, read_label, read_labels
-from vacetune.data.stills import IMAGE_SUFFIXES, read_still
 from vacetune.data.types import WAN_FPS, Clip, Entry, Layers, Size
 from vacetune.errors import Faults, UserError
-from vacetune.files import files_by_name, folders_under, visible
+from vacetune.storage.files import files_by_name, folders_under, visible
 
 
 class Captures(CaptionedSource):

@@ -10,7 +10,7 @@ from vacetune.data.demo.episode import DEMO_VERSION, FPS, Episode
 from vacetune.data.sources.bundles import Bundles
 from vacetune.data.types import Entry
 from vacetune.errors import UserError
-from vacetune.files import read_json, scratch_beside, write_json
+from vacetune.storage.files import read_json, scratch_beside, write_json
 from vacetune.threads import ahead, cores
 
 _WINDOWS = (range(7), range(4, 11))

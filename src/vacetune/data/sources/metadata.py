@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vacetune.errors import UserError
-from vacetune.files import parse_json, read_text
+from vacetune.storage.files import parse_json, read_text
 
 METADATA_NAMES = ("metadata.csv", "metadata.json", "metadata.jsonl")
 MAX_METADATA_BYTES = 256 * 2**20

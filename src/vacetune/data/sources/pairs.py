@@ -9,14 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from vacetune.data.control import hide
+from vacetune.data.media.stills import read_still
+from vacetune.data.media.video import VIDEO_SUFFIXES
 from vacetune.data.sources.base import CaptionedSource, side_by_side
 from vacetune.data.sources.metadata import METADATA_NAMES, Row, read_metadata
 from vacetune.data.sources.streams import clip_of_streams, inspect_streams, read_stream
-from vacetune.data.stills import read_still
 from vacetune.data.types import Clip, Entry, Layers
-from vacetune.data.video import VIDEO_SUFFIXES
 from vacetune.errors import Faults, UserError
-from vacetune.files import files_by_name, folders_under
+from vacetune.storage.files import files_by_name, folders_under
 
 _LAYER_COLUMNS = {"target": "video", "given": "vace_video", "vace_mask": "vace_video_mask", "fg_mask": "fg_mask"}
 

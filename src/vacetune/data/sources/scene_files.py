@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from vacetune.data.media.video import inspect_video, read_frames
 from vacetune.data.types import MAX_FRAME_SIDE
-from vacetune.data.video import inspect_video, read_frames
 from vacetune.errors import UserError
-from vacetune.files import files_by_name
+from vacetune.storage.files import files_by_name
 
 if TYPE_CHECKING:
     from torch import Tensor

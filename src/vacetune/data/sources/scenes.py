@@ -13,7 +13,7 @@ from vacetune.data.sources.scene_files import SCENE_FILES, Geometry, read_geomet
 from vacetune.data.sources.streams import clip_of_streams, inspect_streams, read_stream
 from vacetune.data.types import Clip, Entry, Layers, Size
 from vacetune.errors import Faults, UserError
-from vacetune.files import files_by_name, folders_under
+from vacetune.storage.files import files_by_name, folders_under
 
 
 class Scenes(CaptionedSource):

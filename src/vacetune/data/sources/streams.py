@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from vacetune.data.media.video import Kind, VideoInfo, disagreements, inspect_video, read_frames
 from vacetune.data.sources.base import binary_mask
 from vacetune.data.types import Clip, Entry
-from vacetune.data.video import Kind, VideoInfo, disagreements, inspect_video, read_frames
 from vacetune.errors import Faults
 
 _MASKS = ("fg_mask", "vace_mask")

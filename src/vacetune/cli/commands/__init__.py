@@ -1,0 +1,1 @@
+"""One module for each command. Each hands its arguments to a workflow."""

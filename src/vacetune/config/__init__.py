@@ -1,0 +1,1 @@
+"""The typed config, and how it is loaded."""

@@ -1,0 +1,128 @@
+"""The command line: making it safe for Hydra's grammar, and laying it over the config of a stored run."""
+
+import copy
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from omegaconf import OmegaConf
+
+from vacetune.errors import UserError
+
+_PACKAGE = Path(__file__).parents[1]
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+GROUPS = ("data", "control", "frames", "size", "letterbox", "augment", "model", "adapter", "logger", "experiment")
+_PATHS = {
+    "data.root", "model.path", "cache.dir", "adapter.init", "bundle.reference", "hydra.run.dir", "hydra.sweep.dir",
+    "model.denoiser_path", "model.vace_path", "model.text_encoder_path", "model.vae_path", "model.tokenizer_path",
+    "resume", "run", "partner", "out", "rgb", "depth", "seg", "mask", "normal",
+}  # fmt: skip
+_TEXTS = {
+    "caption", "data.caption", "sampling.prompt", "sampling.negative_prompt", "bundle.colours", "bundle.episode",
+    "data.target_name", "data.mask_name", "data.reference_name", "data.caption_name", "data.metadata",
+    "data.labels_dir", "data.images_dir", "logger.project", "logger.name", "logger.group",
+}  # fmt: skip
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def value_of(key: str, overrides: Sequence[str]) -> Any:
+    """What the last override of `key` sets, or None."""
+    matching = [override for override in overrides if key_of(override) == key]
+    return OverridesParser.create().parse_overrides(matching)[-1].value() if matching else None
+
+
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def as_typed(override: str, multirun: bool) -> str:
+    """Quote a path or a caption, so that `~`, commas, brackets and non-ASCII letters mean themselves."""
+    left, equals, value = override.partition("=")
+    key = key_of(override)
+    if not equals or value == "null" or re.fullmatch(r"'.*'|\".*\"", value, re.DOTALL):
+        return override
+    if key in _TEXTS:
+        return f"{left}={quoted(value.replace('${', chr(92) + '${'))}"
+    if key in _PATHS:
+        if not value:
+            raise UserError(f"{key}= has no path after it. Is a shell variable empty?")
+        swept = multirun and not key.startswith("hydra.") and not Path(value).expanduser().exists()
+        paths = value.split(",") if swept else [value]
+        return f"{left}={','.join(quoted(str(Path(path).expanduser())) for path in paths)}"
+    if key == "adapter.targets" and not multirun and not value.startswith("["):
+        return f"{left}=[{value}]"
+    return override
+
+
+def options_of(group: str) -> list[str]:
+    return sorted(path.stem for path in (CONF / group).glob("*.yaml"))
+
+
+def stored_choices(choices: Mapping[str, str], overrides: Sequence[str]) -> list[str]:
+    """Overrides that select a stored run's groups, so that the keys of those groups can be typed."""
+    typed = set(map(key_of, overrides)) | {"experiment"}
+    return [
+        f"{group}={option}" for group, option in choices.items() if group not in typed and option in options_of(group)
+    ]
+
+
+def laid_over(
+    stored: Mapping[str, Any], choices: Mapping[str, str], composed: Mapping[str, Any], overrides: Sequence[str]
+) -> dict[str, Any]:
+    """The stored config, with just what the user typed taken from the composed one."""
+    tree = copy.deepcopy({**composed, **stored})
+    # Whole groups first, so that they don't undo a typed key.
+    for override in sorted(overrides, key=lambda override: key_of(override) not in GROUPS):
+        key = key_of(override)
+        if key.startswith("hydra") or (key in GROUPS and value_of(key, overrides) == choices.get(key)):
+            continue
+        if key == "experiment":
+            raise UserError("An experiment can't be laid over a stored run. Type the keys that you want to change.")
+        if key in ("frames", "letterbox"):
+            # Their keys are the same for every option, and keep the run's values.
+            tree[key]["_target_"] = composed[key]["_target_"]
+            continue
+        *parents, name = key.split(".")
+        source, destination = composed, tree
+        for parent in parents:
+            source, destination = source.get(parent, {}), destination.setdefault(parent, {})
+        if name in source:
+            destination[name] = source[name]
+        else:
+            destination.pop(name, None)
+    tree["model"]["preset"] = composed["model"].get("preset", {})
+    return tree
+
+
+def unknown_key(key: str) -> UserError:
+    homes: dict[str, list[str]] = {}
+    for path in [
+        CONF / "config.yaml",
+        *(path for group in GROUPS[:-1] for path in sorted((CONF / group).glob("*.yaml"))),
+    ]:
+        prefix = "" if path.parent == CONF or "@package _global_" in path.read_text() else path.parent.name
+        for each in _keys(OmegaConf.to_container(OmegaConf.load(path)), prefix):
+            homes.setdefault(each, []).append(f"{path.parent.name}={path.stem}")
+    if key in homes:
+        return UserError(f"{key} is not a setting of the chosen options. It goes with {' or '.join(homes[key])}.")
+    meant = get_close_matches(key, [*homes, *GROUPS], 1, 0.8) or [each for each in homes if each.endswith(f".{key}")]
+    meant = [each for each in meant if ".preset." not in each]
+    return UserError(
+        f"{key} is not a setting. "
+        + (f"Did you mean {' or '.join(meant)}?" if meant else "`--cfg job` lists them all.")
+    )
+
+
+def _keys(node: Any, prefix: str) -> Iterator[str]:
+    if isinstance(node, Mapping):
+        for name, value in node.items():
+            yield from _keys(value, f"{prefix}.{name}".lstrip("."))
+    else:
+        yield prefix

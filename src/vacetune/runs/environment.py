@@ -1,0 +1,52 @@
+"""The code, packages and hardware that a run's bits depend on."""
+
+import platform
+import subprocess
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import vacetune
+from vacetune.distributed.devices import device_name
+from vacetune.distributed.ranks import Ranks
+from vacetune.storage.files import digest, file_digest
+
+
+@cache
+def code() -> dict[str, Any]:
+    package, commit = Path(vacetune.__file__).parent, None
+    if (package.parents[1] / ".git").exists():
+        with suppress(OSError):
+            described = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            commit = subprocess.run(described, cwd=package, capture_output=True, text=True).stdout.strip() or None
+    sources = digest([file_digest(path) for path in sorted(package.rglob("*.py"))])
+    return {"version": vacetune.__version__, "commit": commit, "source_digest": sources}
+
+
+@cache
+def packages() -> dict[str, str]:
+    found = {
+        str(about["Name"]).lower(): about["Version"] for about in (each.metadata for each in metadata.distributions())
+    }
+    return {"python": platform.python_version(), **dict(sorted(found.items()))}
+
+
+def driver() -> str | None:
+    """NVIDIA's own line about its kernel driver, if one is loaded."""
+    path = Path("/proc/driver/nvidia/version")
+    return path.read_text().partition("\n")[0] if path.exists() else None
+
+
+def hardware(ranks: Ranks) -> dict[str, Any]:
+    on_gpu = ranks.device.type == "cuda"
+    return {
+        "device": device_name(ranks.device),
+        "cuda": torch.version.cuda if on_gpu else None,
+        "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+        "threads": torch.get_num_threads(),
+        "ranks": ranks.count,
+    }

@@ -1,0 +1,38 @@
+"""`metrics.jsonl`, the record of a run's numbers."""
+
+import json
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from vacetune.storage.files import flush, write_text
+
+Row = dict[str, Any]
+
+
+class MetricsFile:
+    def __init__(self, run: Path) -> None:
+        self.path = run / "metrics.jsonl"
+
+    def rows(self) -> list[Row]:
+        rows = []
+        for line in self.path.read_bytes().splitlines() if self.path.exists() else ():
+            with suppress(ValueError):  # a kill or a full disk can cut the last line short
+                rows.append(json.loads(line))
+        return rows
+
+    def append(self, step: int, values: Mapping[str, float]) -> None:
+        row = {"step": step} | {name: value if math.isfinite(value) else None for name, value in values.items()}
+        with self.path.open("a") as file:
+            file.write(json.dumps(row) + "\n")
+
+    def rewind(self, step: int) -> list[Row]:
+        """Drop the rows after `step`, which are about to be trained again, and return the rest."""
+        rows = [row for row in self.rows() if row["step"] <= step]
+        write_text(self.path, "".join(json.dumps(row) + "\n" for row in rows))
+        return rows
+
+    def flush(self) -> None:
+        flush(self.path)

@@ -1,0 +1,51 @@
+"""Remembers what was learned from files for as long as they stay unchanged."""
+
+import json
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vacetune.storage.files import digest, file_digest, write_text
+
+CLOCK_TICK = 0.02
+
+
+def stamp(paths: Iterable[Path]) -> str:
+    """Changes whenever one of the files is written, replaced, added or removed."""
+    return digest([(str(path), _status(path)) for path in paths])
+
+
+def _status(path: Path) -> tuple[int, ...] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    # A second write within one tick of the filesystem's clock would leave the same times, so let the tick pass.
+    if abs(time.time() - status.st_ctime) < CLOCK_TICK:
+        time.sleep(CLOCK_TICK)
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+@dataclass(frozen=True)
+class Memo:
+    folder: Path
+    refresh: bool = False
+
+    def recall(self, question: Any, paths: Iterable[Path], work_out: Callable[[], Any]) -> Any:
+        """The JSON value that `work_out` gave for this question about these files."""
+        key = digest([question, stamp(paths)])
+        note = self.folder / "memo" / key[:2] / f"{key}.json"
+        if not self.refresh:
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                stored = json.loads(note.read_bytes())
+                if stored["checksum"] == digest(stored["answer"]):
+                    return stored["answer"]
+        answer = json.loads(json.dumps(work_out()))
+        write_text(note, json.dumps({"answer": answer, "checksum": digest(answer)}), durable=False)
+        return answer
+
+    def file_digest(self, path: Path) -> str:
+        return self.recall("sha256", [path], lambda: file_digest(path))

@@ -1,0 +1,63 @@
+"""Brings what an earlier release stored up to date. Run records and adapter metadata both pass through here."""
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from vacetune.storage.files import require_version
+
+RUN_VERSION = 2
+ADAPTER_VERSION = 1
+
+# Each config key that came after the first release, with the value under which a run behaves as it did without it.
+ADDED_KEYS: Mapping[str, Any] = {
+    "trainer.device": "auto",
+    "model.wan_precision": False,
+    "model.denoiser_path": None,
+    "model.vace_path": None,
+    "model.text_encoder_path": None,
+    "model.vae_path": None,
+    "model.tokenizer_path": None,
+}
+# The former `_target_` of each class that has moved, and its present one. Users' YAML files may hold the former too.
+MOVED_CLASSES: Mapping[str, str] = {}
+
+
+def migrate_record(stored: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """The contents of a `run.json` of any released version, in today's form."""
+    require_version(path, stored["format_version"], RUN_VERSION)
+    record = {**stored, "format_version": RUN_VERSION, "config": migrate_config(stored["config"])}
+    if stored["format_version"] == 1:
+        # Its clip digests can't be converted without the data, so they are kept, and marked for what they are.
+        record["data"] = {**stored["data"], "digest_version": 1}
+    return record
+
+
+def migrate_adapter_metadata(stored: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """The `vacetune` metadata of an adapter file of any released version, in today's form."""
+    require_version(path, stored.get("format_version"), ADAPTER_VERSION)
+    preprocessing = migrate_config(stored.get("preprocessing", {}))
+    return {**stored, "format_version": ADAPTER_VERSION, "preprocessing": preprocessing}
+
+
+def migrate_config(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored config, or some of its sections, with today's keys and class paths."""
+    config = _with_present_targets(stored)
+    for key, value in ADDED_KEYS.items():
+        section, name = key.split(".")
+        if section in config:
+            config[section].setdefault(name, copy.deepcopy(value))
+    return config
+
+
+def present_target(target: str) -> str:
+    return MOVED_CLASSES.get(target, target)
+
+
+def _with_present_targets(node: Any) -> Any:
+    if not isinstance(node, Mapping):
+        return node
+    return {
+        key: present_target(value) if key == "_target_" else _with_present_targets(value) for key, value in node.items()
+    }

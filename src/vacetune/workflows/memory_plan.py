@@ -1,0 +1,81 @@
+"""What is said of the denoiser that is trained, and how validation gets at it."""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from vacetune.config.schema import Run
+from vacetune.console import counted, say, warn
+from vacetune.data.types import Shape
+from vacetune.distributed.devices import device_name
+from vacetune.distributed.ranks import Ranks
+from vacetune.training.model_setup import Layout
+from vacetune.training.state import State
+from vacetune.wan.denoiser import Denoiser
+from vacetune.wan.encoders import VideoEncoder
+from vacetune.wan.loading import denoiser_files, load_for_inference
+from vacetune.wan.memory import GB
+from vacetune.wan.settings import Model
+from vacetune.wan.vae_tiles import Direction, Tiling
+from vacetune.workflows.pretrained import BaseModel
+
+
+def peak_bytes(config: Run, layout: Layout, vae: VideoEncoder, shapes: Collection[Shape]) -> float:
+    """The larger of a step's estimate, and the VAE's beside the loaded denoiser."""
+    beside = [vae.peak_bytes(direction, *shape[:2]) for direction in _vae_work(config) for shape in shapes]
+    return max(layout.step_bytes, layout.footprint.resident_bytes + max(beside, default=0))
+
+
+def announce_layout(config: Run, layout: Layout, vae: VideoEncoder, shapes: Collection[Shape], ranks: Ranks) -> None:
+    footprint, kernels, estimate = layout.footprint, layout.kernels, peak_bytes(config, layout, vae, shapes)
+    where = f"{counted(ranks.count, 'rank')}{' with FSDP' * layout.sharded} on {device_name(ranks.device)}"
+    trained = counted(footprint.trainable_bytes // 4, "weight")
+    say(f"Model: {config.model.name}, training {trained}; batch {config.trainer.batch_size}; {where}")
+    if ranks.device.type == "cuda":
+        say(f"Attention: {kernels.training} in training, and {kernels.inference} without gradients")
+    parts = [layout.recomputation.describe(len(footprint.denoiser.all_blocks))]
+    parts += ["blocks' inputs are offloaded"] * footprint.offloads_inputs
+    directions: set[Direction] = {"encode", *_vae_work(config)}
+    for direction in sorted(directions, reverse=True):
+        if any(vae.tiling(direction, *shape[:2]) != Tiling() for shape in shapes):
+            parts.append(f"the VAE {direction}s in tiles")
+    parts.append(f"about {estimate / GB:.2f} GB of {layout.budget / GB:.1f} GB")
+    if footprint.pinned_bytes:
+        parts.append(f"{footprint.pinned_bytes / GB:.1f} GB on the host")
+    say(f"Memory: {'; '.join(parts)}")
+    if estimate > layout.budget:
+        warn("That may not fit. If it doesn't, add memory.offload_activations=true memory.stream_blocks=true.")
+
+
+def keep_tiles(vae: VideoEncoder, earlier_room: float | None, shapes: Collection[Shape]) -> float | None:
+    """Have a resumed run encode in the tiles that it began with, as far as they fit. Returns the room to record."""
+    if earlier_room is not None:
+        before = replace(vae)
+        before.encode_room, vae.encode_room = earlier_room, min(earlier_room, vae.encode_room)
+        if any(before.tiling("encode", *shape[:2]) != vae.tiling("encode", *shape[:2]) for shape in shapes):
+            warn(
+                "The VAE now has less memory and encodes in smaller tiles, so the latents differ slightly from before."
+            )
+    return vae.encode_room if math.isfinite(vae.encode_room) else None
+
+
+def _vae_work(config: Run) -> list[Direction]:
+    """What the VAE does while the denoiser is loaded."""
+    needed: dict[Direction, bool] = {
+        "encode": not config.cache.enabled,
+        "decode": bool(config.validation.every and config.validation.samples),
+    }
+    return [direction for direction, is_needed in needed.items() if is_needed]
+
+
+def denoiser_provider(base: BaseModel, state: State, layout: Layout) -> Callable[[Model], Denoiser]:
+    """The model under training. The other expert of a pair is loaded just for sampling, and stays on the host."""
+
+    def denoiser_of(expert: Model) -> Denoiser:
+        if expert == base.run.model:
+            return state.denoiser
+        other = load_for_inference(denoiser_files(base.folder, expert), replace(base.storage, stream_blocks=True), None)
+        other.use_kernels(layout.kernels)
+        return other
+
+    return denoiser_of

@@ -1,0 +1,303 @@
+"""Whether a config will train, for how long, and in how much memory and disk. Nothing is downloaded."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+from huggingface_hub.constants import HF_HUB_CACHE
+
+from vacetune.cache.size import entry_bytes
+from vacetune.config.schema import Run
+from vacetune.console import say
+from vacetune.data.plan import Plan
+from vacetune.data.recipe import Recipe
+from vacetune.data.types import Shape
+from vacetune.distributed import launcher
+from vacetune.distributed.ranks import Ranks
+from vacetune.errors import UserError
+from vacetune.evaluation.cases import Probe
+from vacetune.preflight import rehearsal
+from vacetune.preflight.alternatives import Alternative, other_compile_setting, other_kernels
+from vacetune.preflight.disk import DiskNeed, shortfalls
+from vacetune.preflight.report import Report, Speedup
+from vacetune.preflight.timing import forward_flops, matrix_rate, shape_within
+from vacetune.runs import environment
+from vacetune.training.model_setup import Layout, choose_layout, load_state
+from vacetune.training.state import set_determinism
+from vacetune.wan.adapter_file import Learned
+from vacetune.wan.encoders import VideoEncoder
+from vacetune.wan.folder import ModelFolder, parts_to_download
+from vacetune.wan.kernel_check import kernel_error, tolerance
+from vacetune.wan.loading import denoiser_files
+from vacetune.wan.memory import GB, tokens_of
+from vacetune.wan.random_weights import RandomWeights
+from vacetune.wan.weights import WeightFiles
+from vacetune.workflows.hardware import join_ranks
+from vacetune.workflows.inputs import open_inputs
+from vacetune.workflows.memory_plan import announce_layout, peak_bytes
+from vacetune.workflows.pretrained import advice_on_memory, require_known_weights
+from vacetune.workflows.train import require_one_config
+
+# A training pass costs up to 4.5 forward passes, at about two thirds of the matrix rate.
+_FORWARD_PASSES_IN_A_STEP = 7
+_LONGEST_STEP_SECONDS = {"cuda": 100, "cpu": 15}
+# The most that the published files take for one weight: fp32, or two experts in bf16.
+_DOWNLOAD_BYTES_FOR_A_WEIGHT = {"denoiser": 4, "vae": 4, "text_encoder": 2}
+
+
+def forecast(config: Run, run_dir: Path) -> Report:
+    """Collective. Whatever would stop the run is among the report's failures, and is not raised."""
+    report = Report(config=config.as_config())
+    report.environment = {
+        "code": environment.code(),
+        "packages": environment.packages(),
+        "driver": environment.driver(),
+    }
+    try:
+        with advice_on_memory():
+            _Preflight.open(config, run_dir, report).run()
+    except UserError as error:
+        report.failures.append(str(error))
+        if launcher.rank():
+            # The first rank writes the report, but it may not have met this failure.
+            launcher.report_once(f"Fault: {error}")
+    return report
+
+
+@dataclass(frozen=True)
+class _Preflight:
+    config: Run
+    run_dir: Path
+    ranks: Ranks
+    plan: Plan
+    probes: list[Probe]
+    weights: dict[str, RandomWeights]  # by part
+    downloads: list[str]  # the parts that are not on the disk
+    layout: Layout
+    report: Report
+
+    @classmethod
+    def open(cls, config: Run, run_dir: Path, report: Report) -> "_Preflight":
+        """The checks with which `train` starts."""
+        ranks = join_ranks(config)
+        report.environment["hardware"] = environment.hardware(ranks)
+        require_one_config(config, ranks)
+        ranks.require_shared(run_dir, "hydra.run.dir")
+        ranks.require_shared(config.cache.dir, "cache.dir")
+        weights, downloads = _random_weights(config, ranks.device)
+        if config.adapter.init:
+            Learned.read(config.adapter.init).require_fit(weights["denoiser"].shapes)
+        config = config.with_batch_for(ranks.count).replace(optim=config.optim.pinned_to(config.trainer.steps))
+        inputs = open_inputs(config, ranks)
+        inputs.announce(validates=config.validation.every > 0)
+        set_determinism(config.trainer.deterministic)
+        plan = inputs.plan(config)
+        layout = choose_layout(config, weights["denoiser"], plan.buckets, ranks)
+        return cls(config, run_dir, ranks, plan, inputs.probes(config), weights, downloads, layout, report)
+
+    def run(self) -> None:
+        config, layout, report, on_a_card = self.config, self.layout, self.report, self.ranks.device.type == "cuda"
+        vae = VideoEncoder(lambda: self.weights["vae"], layout.footprint.storage, "")
+        layout.make_room_for(vae, encodes_at_each_step=not config.cache.enabled)
+        announce_layout(config, layout, vae, self.plan.buckets, self.ranks)
+        report.layout = {
+            "memory": layout.memory_choice,
+            "attention": layout.attention_choice,
+            "sharded": layout.sharded,
+        }
+        report.peak_memory_gb = peak_bytes(config, layout, vae, self.plan.buckets) / GB
+        recipes = self._recipes_to_cache()
+        self._check_disk(recipes)
+
+        largest = max(self.plan.buckets, key=tokens_of)
+        timed = self.ranks.first(lambda: self._shape_to_time(largest))
+        report.timed_on, report.scaled = str(timed), timed != largest
+        self._require_memory(by_estimate=report.scaled or not on_a_card)
+        alternatives = self._check_and_time_kernels() if on_a_card else []
+        self._rehearse(vae, timed, largest)
+        self._add_up(largest, len(recipes))
+        one_sample = report.seconds["training pass"] / self._micro_batch
+        for each in alternatives:
+            # One block's timing can't speak for more than nine tenths of a pass.
+            left = None if each.seconds_saved is None else max(one_sample - each.seconds_saved, one_sample / 10)
+            report.alternatives.append(
+                Speedup(overrides=each.overrides, speed=left and one_sample / left, failure=each.failure)
+            )
+
+    @property
+    def _own_samples(self) -> int:
+        return -(-self.plan.batch_size // self.ranks.count)
+
+    @property
+    def _micro_batch(self) -> int:
+        return min(self.config.trainer.micro_batch_size, self._own_samples)
+
+    def _recipes_to_cache(self) -> list[Recipe]:
+        if not self.config.cache.enabled:
+            return []
+        scored = [recipe for probe in self.probes for recipe in probe.recipes]
+        return self.plan.recipes(range(1, self.config.trainer.steps + 1)) + scored
+
+    def _check_disk(self, recipes: list[Recipe]) -> None:
+        config, saving = self.config, self.config.checkpoint
+        download = sum(_DOWNLOAD_BYTES_FOR_A_WEIGHT[part] * self.weights[part].count for part in self.downloads)
+        cache = sum(entry_bytes(recipe, self.layout.footprint.storage.dtype.itemsize) for recipe in recipes)
+        cached = sum(path.stat().st_size for path in config.cache.dir.glob("entries/*/*.safetensors"))
+        # Each checkpoint holds the weights and two moments, and a new one is written before an old one goes.
+        saved = -(-config.trainer.steps // saving.every) if saving.every else 1
+        checkpoints = min(saved, saving.keep + 1) + bool(saving.best_by and config.validation.every)
+        needs = [
+            DiskNeed("weights", "HF_HOME", Path(HF_HUB_CACHE), download),
+            DiskNeed("cache", "cache.dir", config.cache.dir, cache, cached),
+            DiskNeed(
+                "checkpoints",
+                "hydra.run.dir",
+                self.run_dir,
+                (3 * checkpoints + 1) * self.layout.footprint.trainable_bytes,
+            ),
+        ]
+        self.report.disk_gb_by_use = {need.what: need.size / GB for need in needs}
+        self.report.disk_gb = sum(self.report.disk_gb_by_use.values())
+        self.report.failures += self.ranks.first(lambda: list(shortfalls([need for need in needs if need.size])))
+
+    def _shape_to_time(self, largest: Shape) -> Shape:
+        device, footprint = self.ranks.device, self.layout.footprint
+        flops = _LONGEST_STEP_SECONDS[device.type] * matrix_rate(device, footprint.storage.compute_dtype)
+        return shape_within(flops / _FORWARD_PASSES_IN_A_STEP / self._micro_batch, footprint.denoiser, largest)
+
+    def _require_memory(self, by_estimate: bool) -> None:
+        """A card can be tried until it is full, but a host that runs out of memory kills the process."""
+        footprint, device = self.layout.footprint, self.ranks.device
+        on_the_host = min(self.ranks.gather(psutil.virtual_memory().available / launcher.ranks_on_host()))
+        on_the_device = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else on_the_host
+        self.report.pinned_host_gb = footprint.pinned_bytes / GB
+        text_encoder = self.weights["text_encoder"].count * footprint.storage.dtype.itemsize
+        needs = [
+            (
+                "The text encoder",
+                text_encoder,
+                min(self.ranks.gather(on_the_device)),
+                "Fill the cache on a larger card, with `vacetune cache`.",
+            ),
+            ("What is offloaded to the host", footprint.pinned_bytes, on_the_host, "Use a host with more memory."),
+            (
+                "A step",
+                self.layout.step_bytes * by_estimate,
+                min(self.ranks.gather(on_the_device)),
+                "Use a smaller model, size or frames.count.",
+            ),
+        ]
+        if lines := [
+            f"{what} needs about {size / GB:.3g} GB, and {free / GB:.3g} GB are free. {advice}"
+            for what, size, free, advice in needs
+            if size > free
+        ]:
+            raise UserError("\n".join(lines))
+
+    def _check_and_time_kernels(self) -> list[Alternative]:
+        job, kernels = self.layout.attention_job, self.layout.kernels
+        say("Checking the attention kernels, and timing the others and compile")
+        for kernel, with_gradients in ((kernels.training, True), (kernels.inference, False)):
+            error = max(self.ranks.gather(kernel_error(job, kernel, with_gradients)))
+            name = f"{kernel} with{'out' * (not with_gradients)} gradients"
+            self.report.kernel_errors[name] = error if math.isfinite(error) else None
+            if error > tolerance(job):
+                self.report.failures.append(
+                    f"Attention by {name} is off by {error:.1%} on this card. Set another trainer.attention."
+                )
+        alternatives = list(other_kernels(self.layout))
+        if not job.has_text_bias:
+            alternatives.append(
+                other_compile_setting(self.layout, self.weights["denoiser"], self.config.trainer.compile)
+            )
+            if self.config.trainer.compile and (
+                failure := next(filter(None, self.ranks.gather(alternatives[-1].failure)), None)
+            ):
+                raise UserError(f"trainer.compile=true can't run: {failure}")
+        torch.cuda.empty_cache()
+        return alternatives
+
+    def _rehearse(self, vae: VideoEncoder, timed: Shape, largest: Shape) -> None:
+        """Times each piece of work at `timed`, and notes what it would take at `largest`."""
+        config, report, device, denoiser = self.config, self.report, self.ranks.device, self.layout.footprint.denoiser
+        more_flops = forward_flops(denoiser, largest) / forward_flops(denoiser, timed)
+        more_pixels = largest.frames * math.prod(largest.size) / (timed.frames * math.prod(timed.size))
+        masked = any("vace_mask" in clip.layers for clip in self.plan.buckets[largest])
+        say(f"Timing a clip's encoding, a few steps and a validation pass on {timed}")
+        report.seconds["encoding a clip"] = more_pixels * rehearsal.time_encoding(vae, timed, masked)
+        vae.release()
+
+        unmoving = config.replace(optim=config.optim.replace(lr=0.0))
+        state = load_state(unmoving, self.weights["denoiser"], self.layout, self.ranks)
+        batch = rehearsal.random_batch(denoiser, timed, 0, self._micro_batch)
+        steps = rehearsal.time_steps(state, batch)
+        report.seconds["training pass"] = more_flops * steps.seconds
+        if config.trainer.deterministic:
+            report.step_repeats = steps.repeat_exactly
+            if not steps.repeat_exactly:
+                report.failures.append(
+                    "The same step gave other gradients, so a resume would not be exact. "
+                    "Set another trainer.attention, or trainer.deterministic=false."
+                )
+        report.seconds["validation pass"] = more_flops * rehearsal.time_validation_pass(state.denoiser, batch, device)
+        if config.validation.every and config.validation.samples:
+            report.seconds["decoding a sample"] = more_pixels * rehearsal.time_decoding(vae, batch, timed)
+            vae.release()
+        if device.type == "cuda" and not report.scaled:
+            report.peak_memory_gb = max(self.ranks.gather(torch.cuda.max_memory_allocated(device))) / GB
+
+    def _add_up(self, largest: Shape, cached_clips: int) -> None:
+        config, report, seconds, validation = self.config, self.report, self.report.seconds, self.config.validation
+        denoiser, buckets, last_step = self.layout.footprint.denoiser, self.plan.buckets, config.trainer.steps
+
+        def on_each_rank(count: int) -> int:
+            return -(-count // self.ranks.count)
+
+        # Buckets are drawn in proportion to their clips.
+        mean_flops = sum(forward_flops(denoiser, shape) * len(clips) for shape, clips in buckets.items()) / sum(
+            map(len, buckets.values())
+        )
+        for_a_sample = mean_flops / forward_flops(denoiser, largest) / self._micro_batch
+        encoding = 0 if config.cache.enabled else seconds["encoding a clip"]
+        report.step_seconds = self._own_samples * (for_a_sample * seconds["training pass"] + encoding)
+
+        forward = for_a_sample * seconds["validation pass"]
+        scoring = validation.levels * forward + encoding
+        sample = config.sampling.steps * (1 if config.sampling.guidance == 1 else 2) * forward + seconds.get(
+            "decoding a sample", 0
+        )
+        thorough = on_each_rank(sum(len(probe.recipes) for probe in self.probes)) * scoring
+        thorough += on_each_rank(len(self.probes[: validation.samples])) * sample
+        validating = sum(
+            thorough if validation.is_thorough(step, last_step) else on_each_rank(len(self.probes)) * scoring
+            for step in range(last_step + 1)
+            if validation.is_due(step, last_step)
+        )
+        phases = {
+            "cache": on_each_rank(cached_clips) * seconds["encoding a clip"],
+            "training": last_step * report.step_seconds,
+            "validation": validating,
+        }
+        report.hours_by_phase = {name: each / 3600 for name, each in phases.items()}
+        report.hours = sum(report.hours_by_phase.values())
+
+
+def _random_weights(config: Run, device: torch.device) -> tuple[dict[str, RandomWeights], list[str]]:
+    """Each part in the shapes of its files, or of the published ones; and the parts that have no files yet."""
+    model = config.model
+    folder = ModelFolder.on_disk(model)
+    if folder is None:
+        with suppress(UserError):
+            folder = ModelFolder.from_hub(model, download=False)
+    downloads = [] if folder else [part for part in parts_to_download(model) if part != "tokenizer"]
+    folder = folder or ModelFolder(model, None)
+    weights = {part: RandomWeights.published(part, model.width, device) for part in downloads}
+    for part in ("denoiser", "vae", "text_encoder"):
+        if part not in downloads:
+            files = denoiser_files(folder, model) if part == "denoiser" else WeightFiles.of(folder, part)
+            require_known_weights(part, files)
+            weights[part] = RandomWeights(files.shapes, device, files.own_architectures)
+    return weights, downloads
