@@ -23,7 +23,7 @@ from vacetune.wan.encoders import VAE_NAMES
 from vacetune.wan.folder import TOKENIZER
 from vacetune.wan.memory import GB
 from vacetune.wan.settings import MINI_FOLDER
-from vacetune.wan.weights import fill
+from vacetune.wan.weights import load_weights
 
 # FlashAttention 4 installs as `flash_attn` too, and DiffSynth takes it for version 2.
 wan_video_dit.FLASH_ATTN_2_AVAILABLE = hasattr(sys.modules.get("flash_attn"), "flash_attn_func")
@@ -43,7 +43,7 @@ def _plates(shape: Shape) -> Plates:
 def _stock_encoder(models: Models, part: str) -> Any:
     weights = models.weights(part)
     module = weights.empty_module(*VAE_NAMES if part == "vae" else ["wan_video_text_encoder"])
-    fill(module.model if part == "vae" else module, weights, models.device, torch.bfloat16)
+    load_weights(module.model if part == "vae" else module, weights, models.device, torch.bfloat16)
     return module
 
 
@@ -83,7 +83,9 @@ def stock(models: Models, shape: Shape, cached: bool) -> Contender:
     pipe = WanVideoPipeline(device=models.device, torch_dtype=torch.bfloat16)
     pipe.dit, pipe.vace, weights = models.denoiser_parts()
     for module in (pipe.dit, pipe.vace):
-        fill(module, {name: weights[name].clone() for name in module.state_dict()}, models.device, torch.bfloat16)
+        load_weights(
+            module, {name: weights[name].clone() for name in module.state_dict()}, models.device, torch.bfloat16
+        )
     if cached:
         batch = random_batch(pipe.dit, shape, 0).to(models.device)
         text = torch.nn.functional.pad(batch.text, (0, 0, 0, 512 - batch.text.shape[1]))

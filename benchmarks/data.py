@@ -15,8 +15,8 @@ from typing import Any
 import cv2
 import numpy as np
 
-from benchmarks.runs import settings
 from vacetune import console
+from vacetune.config import load_config
 from vacetune.data.bundle_writer import write_window
 from vacetune.data.demo.episode import Episode
 from vacetune.data.demo.raycast import Camera
@@ -46,7 +46,7 @@ def measured(work: Callable[[], object]) -> tuple[float, float, float]:
 
 
 def ours(*words: str) -> tuple[float, float, float]:
-    inputs = open_inputs(settings(*words), Ranks())
+    inputs = open_inputs(load_config(*words), Ranks())
     recipe = inputs.dataset.plain_recipe(inputs.clips[0])
     return measured(lambda: inputs.dataset[recipe])
 
@@ -110,7 +110,7 @@ def start_up(root: Path) -> None:
                 copy_function=os.link,
             )
         run, row = (
-            settings("data=bundles", f"data.root={root / f'many{clips}'}", f"cache.dir={root / 'cache'}"),
+            load_config("data=bundles", f"data.root={root / f'many{clips}'}", f"cache.dir={root / 'cache'}"),
             [clips],
         )
         for _ in ("first", "second"):
@@ -118,7 +118,7 @@ def start_up(root: Path) -> None:
             started = time.perf_counter()
             inputs = open_inputs(run, Ranks())
             json.dumps(inputs.summary().model_dump())
-            inputs.plan(run)
+            inputs.plan.samples_of(1)
             row += [f"{time.perf_counter() - started:.1f}", len(decoded)]
         rows.append(row)
     console.table(["clips", "first start, s", "videos decoded", "second start, s", "videos decoded"], rows)

@@ -21,17 +21,18 @@ from benchmarks.models import Models, our_sections, our_state
 from benchmarks.step import compare, measure, parse_shape
 from vacetune.console import say
 from vacetune.data.types import Shape
+from vacetune.distributed.devices import set_determinism
 from vacetune.preflight.rehearsal import random_batch
 from vacetune.preflight.timing import seconds_of, warm_seconds_of
 from vacetune.storage.tensors import tensors_digest
 from vacetune.training import checkpoint_io
 from vacetune.training.model_setup import attention_job
-from vacetune.training.state import State, set_determinism
+from vacetune.training.state import TrainState
 from vacetune.training.step import peak_memory_gb, train_step
 from vacetune.wan.kernel_check import kernel_error, tolerance
 from vacetune.wan.loading import empty_denoiser
 from vacetune.wan.memory import GB, HEADROOM, tokens_of
-from vacetune.wan.storage import Storage
+from vacetune.wan.storage import WeightStorage
 
 TARGET_RATIOS = 3.0, 2.0
 MEMORY_CASES = [("1.3b", 16, {}), ("14b", 80, {}), ("14b", 24, {"stream_blocks": True, "offload_activations": True})]
@@ -43,7 +44,7 @@ def parity(device: torch.device) -> bool:
 
 
 def exact_resume(models: Models, shape: Shape) -> bool:
-    def train_to(last: int, state: State) -> list[dict[str, float]]:
+    def train_to(last: int, state: TrainState) -> list[dict[str, float]]:
         return [train_step(state, [random_batch(state.denoiser, shape, step)]) for step in range(state.step, last)]
 
     with tempfile.TemporaryDirectory() as folder:
@@ -59,7 +60,7 @@ def exact_resume(models: Models, shape: Shape) -> bool:
 def kernels(models: Models, shape: Shape) -> bool:
     """Every kernel that suits the card agrees with fp32 and repeats. Also how much filling the waves gains."""
     set_determinism(True)
-    storage, trainer = Storage(models.device, torch.bfloat16), our_sections(models).trainer
+    storage, trainer = WeightStorage(models.device, torch.bfloat16), our_sections(models).trainer
     job, passed = attention_job(empty_denoiser(models.weights("denoiser")), storage, trainer, tokens_of(shape)), True
     inputs = job.inputs(job.tokens)
     for with_gradients in (True, False):

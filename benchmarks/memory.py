@@ -7,21 +7,21 @@ from typing import Any
 
 import torch
 
-from benchmarks.runs import settings
 from tests.support import null_gpu
 from vacetune import console
+from vacetune.config import load_config
 from vacetune.data.types import Shape, Size
 from vacetune.distributed import devices
+from vacetune.distributed.devices import set_determinism
 from vacetune.distributed.ranks import Ranks
 from vacetune.preflight.rehearsal import random_batch
 from vacetune.training.model_setup import choose_layout, load_state
-from vacetune.training.state import set_determinism
 from vacetune.training.step import train_step
 from vacetune.wan.encoders import VideoEncoder
 from vacetune.wan.memory import GB
 from vacetune.wan.objective import squared_errors
 from vacetune.wan.random_weights import RandomWeights
-from vacetune.wan.storage import Storage
+from vacetune.wan.storage import WeightStorage
 
 AT_720P = "size.height=720 size.width=1280"
 # The card, the ranks, and the overrides.
@@ -49,7 +49,7 @@ def rank_0_of(count: int) -> Ranks:
 
         torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=count)
         Ranks.gather = lambda self, value: [value] * count
-    return Ranks(count=count, device_name="cuda:0")
+    return Ranks(world_size=count, device_name="cuda:0")
 
 
 def peak_gb(work: Any) -> float:
@@ -62,15 +62,14 @@ def measure(words: Sequence[str], count: int) -> dict[str, Any]:
     """Within the null GPU: two steps of two micro-batches, then validation and the VAE, then one step more."""
     warnings.simplefilter("ignore", FutureWarning)
     ranks = rank_0_of(count)
-    config = settings(*words).with_batch_for(count)
-    config = config.replace(optim=config.optim.pinned_to(10))
-    shape = Shape(config.frames.count or 81, Size(config.size.height, config.size.width), references=1)
+    config = load_config("frames.count=81", *words).settled([], count)
+    shape = Shape(config.frames.count, Size(config.size.height, config.size.width), references=1)
     set_determinism(config.trainer.deterministic)
     weights = RandomWeights.published("denoiser", config.model.width, ranks.device)
     layout = choose_layout(config, weights, [shape], ranks)
 
     # The null GPU lacks cuDNN's bf16 convolution, so fp16 stands in for it.
-    storage = replace(Storage.of(config.model, config.memory, ranks.device), dtype=torch.float16)
+    storage = replace(WeightStorage.of(config.model, config.memory, ranks.device), dtype=torch.float16)
     vae = VideoEncoder(lambda: RandomWeights.published("vae", 0, ranks.device), storage, "")
     layout.make_room_for(vae, encodes_at_each_step=False)
     room = vae.decode_room
@@ -120,7 +119,7 @@ def on_the_null_gpu(card: str, ranks: int, overrides: str) -> dict[str, Any]:
 
 if __name__ == "__main__":
     columns, rows = ["step", "reserved", "estimate", "validation", "decoding", "pinned"], []
-    for card, ranks, overrides in console.tracked("Measuring", CASES, len(CASES)):
+    for card, ranks, overrides in console.with_progress("Measuring", CASES, len(CASES)):
         found = on_the_null_gpu(card, ranks, overrides)
         plan = "{} / {}".format(*found["plan"]) + ", offloaded" * found["offloads"]
         rows.append((f"{ranks} x {card}", overrides, plan, *(f"{found[name]:.1f}" for name in columns)))

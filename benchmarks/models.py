@@ -8,15 +8,16 @@ from typing import Any
 import torch
 
 from vacetune.data.types import Shape
+from vacetune.distributed.devices import set_determinism
 from vacetune.distributed.ranks import Ranks
 from vacetune.training.model_setup import Layout, choose_layout, load_state
-from vacetune.training.settings import Optim, Trainer
-from vacetune.training.state import State, set_determinism
+from vacetune.training.settings import OptimConfig, TrainerConfig
+from vacetune.training.state import TrainState
 from vacetune.wan.encoders import TextEncoder, VideoEncoder
 from vacetune.wan.folder import TOKENIZER, ModelFolder
 from vacetune.wan.random_weights import RandomWeights
-from vacetune.wan.settings import MINI_FOLDER, Adapter, Lora, Memory, Model
-from vacetune.wan.storage import Storage
+from vacetune.wan.settings import MINI_FOLDER, AdapterConfig, Lora, MemoryConfig, ModelConfig
+from vacetune.wan.storage import WeightStorage
 from vacetune.wan.weights import WeightFiles, Weights
 
 WIDTHS = {"1.3b": 1536, "14b": 5120}
@@ -33,7 +34,7 @@ class Models:
     def weights(self, part: str) -> Weights:
         """Of the denoiser, the vae or the text_encoder."""
         if root := MINI_FOLDER if self.size == "mini" else self.folder:
-            return WeightFiles.of(ModelFolder(Model.model_construct(), root), part)
+            return WeightFiles.of(ModelFolder(ModelConfig.model_construct(), root), part)
         return RandomWeights.published(part, WIDTHS[self.size], self.device)
 
     def denoiser_parts(self) -> tuple[Any, Any, Weights]:
@@ -42,42 +43,46 @@ class Models:
         return weights.empty_module("wan_video_dit"), weights.empty_module("wan_video_vace"), weights
 
     def vae(self, dtype: torch.dtype = torch.bfloat16) -> VideoEncoder:
-        return VideoEncoder(partial(self.weights, "vae"), Storage(self.device, dtype), "")
+        return VideoEncoder(partial(self.weights, "vae"), WeightStorage(self.device, dtype), "")
 
     def text_encoder(self) -> TextEncoder:
         tokenizer = MINI_FOLDER / TOKENIZER / "tokenizer.json"
-        return TextEncoder(partial(self.weights, "text_encoder"), Storage(self.device, torch.bfloat16), "", tokenizer)
+        return TextEncoder(
+            partial(self.weights, "text_encoder"), WeightStorage(self.device, torch.bfloat16), "", tokenizer
+        )
 
 
 @dataclass
 class Sections:
     seed: int
-    model: Model
-    adapter: Adapter
-    optim: Optim
-    trainer: Trainer
-    memory: Memory
+    model: ModelConfig
+    adapter: AdapterConfig
+    optim: OptimConfig
+    trainer: TrainerConfig
+    memory: MemoryConfig
 
 
 def our_sections(
-    models: Models, fastest: bool = False, adapter: Adapter = RECIPE_LORA, **memory_options: Any
+    models: Models, fastest: bool = False, adapter: AdapterConfig = RECIPE_LORA, **memory_options: Any
 ) -> Sections:
     """The defaults, or `experiment=fastest`, written out because a GPU image may have no Hydra."""
     attention = "cudnn" if fastest and models.device.type == "cuda" else "auto"
-    trainer = Trainer.model_construct(
+    trainer = TrainerConfig.model_construct(
         batch_size=1, micro_batch_size=1, deterministic=not fastest, compile=fastest,
         attention=attention, fold_text=None, sharding="none",
     )  # fmt: skip
-    optim = Optim(
+    optim = OptimConfig(
         lr=1e-4, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.01, clip_norm=1,
         warmup_steps=0, decay_steps=1000, final_lr_fraction=0.1, fused=fastest or None,
     )  # fmt: skip
     switches = dict.fromkeys(["fp8", "stream_blocks"], False)
-    memory = Memory(**{"recompute": "auto", "budget_gb": None, "offload_activations": None} | switches | memory_options)
-    return Sections(0, Model.model_construct(dtype="bfloat16"), adapter, optim, trainer, memory)
+    memory = MemoryConfig(
+        **{"recompute": "auto", "budget_gb": None, "offload_activations": None} | switches | memory_options
+    )
+    return Sections(0, ModelConfig.model_construct(dtype="bfloat16"), adapter, optim, trainer, memory)
 
 
-def our_state(models: Models, shape: Shape, **options: Any) -> tuple[State, Layout]:
+def our_state(models: Models, shape: Shape, **options: Any) -> tuple[TrainState, Layout]:
     """Set up as `train` sets it up."""
     sections, weights = our_sections(models, **options), models.weights("denoiser")
     ranks = Ranks(device_name=str(models.device))

@@ -9,7 +9,7 @@ import numpy as np
 
 from vacetune import cli, console
 from vacetune.evaluation.metrics import intervals
-from vacetune.runs.metrics_file import MetricsFile
+from vacetune.runs.folder import RunFolder
 
 SEEDS, GOAL = range(5), 0.24
 WORDS = [
@@ -24,7 +24,7 @@ def steps_and_loss(levels: str, seed: int, root: Path) -> tuple[float, float]:
     with contextlib.redirect_stdout(io.StringIO()):
         cli.main(["train", *WORDS, f"seed={seed}", f"objective.noise_levels={levels}", f"hydra.run.dir={folder}"])
     steps, losses = np.array(
-        [(row["step"], row["val/loss"]) for row in MetricsFile(folder).rows() if "val/loss" in row]
+        [(row["step"], row["val/loss"]) for row in RunFolder(folder).metrics.rows() if "val/loss" in row]
     ).T
     if not len(below := np.flatnonzero(losses <= GOAL)):
         return np.nan, losses[-1]

@@ -11,10 +11,10 @@ from vacetune import console
 from vacetune.data.types import Shape
 from vacetune.preflight.rehearsal import random_batch
 from vacetune.wan.loading import empty_denoiser, load_for_training
-from vacetune.wan.storage import Storage
+from vacetune.wan.storage import WeightStorage
 
 
-def prediction_and_gradients(models: Models, shape: Shape, storage: Storage) -> tuple[torch.Tensor, torch.Tensor]:
+def prediction_and_gradients(models: Models, shape: Shape, storage: WeightStorage) -> tuple[torch.Tensor, torch.Tensor]:
     weights = models.weights("denoiser")
     denoiser = load_for_training(empty_denoiser(weights), weights, storage, RECIPE_LORA, seed=0)
     batch = random_batch(denoiser, shape, 0).to(models.device)
@@ -31,9 +31,9 @@ if __name__ == "__main__":
     options = parser.parse_args()
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     storages = {
-        "bf16": Storage(device, torch.bfloat16),
-        "Wan's precision": Storage(device, torch.bfloat16, wan_precision=True),
-        "fp32": Storage(device, torch.float32),
+        "bf16": WeightStorage(device, torch.bfloat16),
+        "Wan's precision": WeightStorage(device, torch.bfloat16, wan_precision=True),
+        "fp32": WeightStorage(device, torch.float32),
     }
     models = Models("1.3b", device, options.folder)
     found = {name: prediction_and_gradients(models, options.shape, storage) for name, storage in storages.items()}

@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from vacetune.console import progress, tracked
+from vacetune.console import progress, with_progress
 from vacetune.data.control import Composite, Depth
 from vacetune.data.demo.episode import SIZE, Episode
 from vacetune.data.fit import View
@@ -30,8 +30,8 @@ from vacetune.wan.encoders import TextEncoder, VideoEncoder
 from vacetune.wan.folder import ARCHITECTURES, TEXT_ENCODER, TOKENIZER, VAE, ModelFolder
 from vacetune.wan.objective import squared_errors
 from vacetune.wan.patch_codec import CHANNELS, blocks_of
-from vacetune.wan.settings import MINI_FOLDER, Model
-from vacetune.wan.storage import Storage
+from vacetune.wan.settings import MINI_FOLDER, ModelConfig
+from vacetune.wan.storage import WeightStorage
 from vacetune.wan.weights import layout_hash
 
 # Far from the demo's own seed, so that the default run meets only new scenes.
@@ -109,7 +109,7 @@ def pretrain(denoiser: Denoiser, clips: list[tuple[Latents, torch.Tensor]], no_t
 
 def main(root: Path) -> None:
     torch.manual_seed(SEED)
-    rendered = [render(number) for number in tracked("Rendering", range(EPISODES), EPISODES)]
+    rendered = [render(number) for number in with_progress("Rendering", range(EPISODES), EPISODES)]
     codec = fit_codec([video for plates, composite in rendered[:200] for video in (plates.target, composite)])
     text_weights = WanTextEncoder(**TEXT).state_dict()
     denoiser = Denoiser(WanModel(**DIT), VaceWanModel(**VACE))
@@ -131,7 +131,7 @@ def main(root: Path) -> None:
     ]
     (root / ARCHITECTURES).write_text(json.dumps(entries, indent=2) + "\n")
 
-    where = ModelFolder(Model.model_construct(), root), Storage(torch.device("cpu"), torch.float32)
+    where = ModelFolder(ModelConfig.model_construct(), root), WeightStorage(torch.device("cpu"), torch.float32)
     vae, text = VideoEncoder.of(*where), TextEncoder.of(*where)
     blank = vae.encode_blank(FRAMES, TRAIN_SIZE)
     clips = [(Latents(**blank, **vae.encode(plates)), text.encode(plates.caption)["text"]) for plates, _ in rendered]

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import yaml
+from omegaconf import OmegaConf
 from PIL import Image
 
-from tests.support.cli import ROOT, settings, train, vacetune
+from tests.support.cli import ROOT, train, vacetune
 from tests.support.media import encode, flat, noise
-from vacetune.config import overrides, schema
+from vacetune.config import load_config, overrides
 
 PAGES = [ROOT / "README.md", ROOT / "docs/first-finetune.md"]
 PAGES += [page for page in sorted(ROOT.glob("docs/*.md")) if page not in PAGES]
@@ -42,7 +42,8 @@ def compose(words):
         for word in words[1:]
         if word not in ("-m", "--cfg", "job", "--resolve")
     ]
-    return schema.build(yaml.safe_load(vacetune(words[0], *typed, "--cfg", "job", "--resolve").text))[0]
+    composed = OmegaConf.create(vacetune(words[0], *typed, "--cfg", "job", "--resolve").text)
+    return load_config(*(overrides.as_typed(word, False) for word in typed if "=" in word), composed=composed)
 
 
 def write_what_the_docs_assume():
@@ -90,7 +91,7 @@ def test_documented_commands_compose_and_run():
 
 @pytest.mark.parametrize("name", overrides.options_of("experiment"))
 def test_each_experiment_composes_and_trains_the_miniature(name, demo):
-    assert settings(f"experiment={name}").trainer.steps
+    assert load_config(f"experiment={name}").trainer.steps
     # Compiling is tested for parity, and cuDNN needs a GPU.
     on_a_cpu = ["model=mini", "trainer.compile=false", "trainer.attention=auto"]
     assert (train("run", *demo, *SMALL, *on_a_cpu, f"experiment={name}").folder / "adapter.safetensors").exists()

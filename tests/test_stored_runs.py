@@ -15,7 +15,7 @@ from tests.support.cli import ROOT, adapter, column, record, run_in, vacetune
 from vacetune.data import control
 from vacetune.data.media import video
 from vacetune.storage import migrations
-from vacetune.wan.adapter_file import Learned
+from vacetune.wan.adapter_file import AdapterWeights
 from vacetune.wan.settings import MINI_FOLDER
 
 EVERY_CLASS = ROOT / "tests/fixtures/format-1-every-class"
@@ -67,7 +67,7 @@ def test_an_unfinished_stored_run_resumes():
 def test_other_seek_hints_are_not_other_data(stored, monkeypatch):
     words = ["data=bundles", "data.root=data/bundles", "logger=none", "trainer.batch_size=1", "validation.every=0"]
     run_in("new", "train", *words, "trainer.steps=1", "cache.dir=first")
-    monkeypatch.setattr(video, "FRAMES_BETWEEN_LANDMARKS", 7)
+    monkeypatch.setattr(video, "FRAMES_BETWEEN_SEEK_POINTS", 7)
     vacetune("train", "resume=new", "trainer.steps=2", "cache.dir=second")
     assert "held-out clips" in run_in("out", "sample", "run=runs/composite", "data.root=data/bundles").text
     assert_goes_on_as_its_release_did("composite")
@@ -90,7 +90,7 @@ def test_records_and_adapters_go_through_the_same_migration(stored, monkeypatch)
     monkeypatch.setattr(migrations, "ADDED_KEYS", {"frames.later": 3, "optim.later": 4})
     monkeypatch.setattr(migrations, "MOVED_CLASSES", {"vacetune.data.frames.LastN": "vacetune.moved.Last"})
     config = migrations.migrate_record(record("runs/normal"), Path("run.json"))["config"]
-    preprocessing = Learned.read(Path("runs/normal/adapter.safetensors")).preprocessing
+    preprocessing = AdapterWeights.read(Path("runs/normal/adapter.safetensors")).preprocessing
     expected = {"_target_": "vacetune.moved.Last", "count": 5, "stride": 1, "fps": None, "later": 3}
     assert config["frames"] == preprocessing["frames"] == expected
     assert config["optim"]["later"] == 4 and "optim" not in preprocessing

@@ -1,5 +1,5 @@
 # A rehearsal model: DiffSynth's real classes at a tiny size. It proves a pipeline, not a video model.
-_target_: vacetune.wan.settings.Model
+_target_: vacetune.wan.settings.ModelConfig
 name: mini
 path: null
 repo: null

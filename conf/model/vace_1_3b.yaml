@@ -1,4 +1,4 @@
-_target_: vacetune.wan.settings.Model
+_target_: vacetune.wan.settings.ModelConfig
 name: vace_1_3b
 path: null  # a local folder; null downloads `repo`
 repo: Wan-AI/Wan2.1-VACE-1.3B

@@ -74,7 +74,7 @@ def progress(title: str, total: int, done: int = 0, announce: bool = False) -> I
     yield advance
 
 
-def tracked(title: str, items: Iterable[Item], total: int) -> Iterator[Item]:
+def with_progress(title: str, items: Iterable[Item], total: int) -> Iterator[Item]:
     with progress(title, total) as advance:
         for item in items:
             yield item

@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+from enum import Enum, auto
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -9,32 +10,51 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from vacetune.storage.files import file_digest
-from vacetune.storage.migrations import present_target
+from vacetune.storage.migrations import first_target, present_target
 
 UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 Probability = Annotated[float, Field(ge=0, le=1)]
 
 
+class Mark(Enum):
+    """Goes in a field's `Annotated`. A field with no mark is fixed for a run, and is taken to decide pixels."""
+
+    OPERATIONAL = (
+        auto()
+    )  # decides where things are, how work is laid out or what is looked at, so a resume may change it
+    MAY_GROW = auto()  # a resume may raise it
+    PER_MACHINE = auto()  # may differ among the ranks of one job
+    FIXED_BY_TRAINING = auto()  # must keep its trained value wherever the adapter is used
+    NOT_IN_PIXELS = auto()  # of a source: changes no clip's pixels, so it is no part of a cache key
+    NOT_IN_SCAN = auto()  # of a source: changes nothing that the scan finds, so the files need no second look
+
+
 class Settings(BaseModel):
-    """Both the schema of a section and its behaviour. Defaults live in `conf/`, and constructors do no I/O."""
+    """Both the schema of a config section and its behaviour. Defaults live in `conf/`, and constructors do no I/O."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     @classmethod
     def stable_name(cls) -> str:
-        """The name in stored runs and cache keys, wherever the class lives. A renamed class returns its old one."""
-        return cls.__qualname__
+        """The name in stored runs and cache keys. It stays the same when a class of ours is moved or renamed."""
+        return first_target(f"{cls.__module__}.{cls.__qualname__}").rpartition(".")[2]
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 
+    def marked_keys(self, mark: Mark) -> list[str]:
+        """The dotted keys, in this section and below it, whose fields have the mark here or in a base class."""
+        classes, keys = [kind for kind in type(self).__mro__ if issubclass(kind, Settings)], []
+        for name, value in self:
+            if any(name in kind.model_fields and mark in kind.model_fields[name].metadata for kind in classes):
+                keys.append(name)
+            elif isinstance(value, Settings):
+                keys += [f"{name}.{key}" for key in value.marked_keys(mark)]
+        return keys
+
     def identity(self, *ignored: str) -> list[Any]:
-        """What a cache key needs to know about this section: its class, its values and a plug-in's code."""
-        return [
-            self.stable_name(),
-            *plugin_digests(type(self)),
-            self.model_dump(mode="json", exclude=set(ignored)),
-        ]
+        """What a cache key needs to know about this section: its class, a plug-in's code, and its other values."""
+        return [self.stable_name(), *plugin_digests(type(self)), self.model_dump(mode="json", exclude=set(ignored))]
 
 
 def is_built_in(kind: type) -> bool:
@@ -57,6 +77,6 @@ def stable_name_of(target: str) -> str:
 
 @cache
 def plugin_digests(kind: type) -> tuple[str, ...]:
-    # Our own code is covered by the render version. A user's can change at any time.
+    """A digest of each file that defines a user's class or its bases. `RENDER_VERSION` stands for our own code."""
     theirs = [base for base in kind.__mro__ if issubclass(base, Settings) and not is_built_in(base)]
     return tuple(file_digest(Path(inspect.getfile(base))) for base in theirs)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.cli import QUICK, assert_same_run, column, inputs, run_in, train
 from tests.support.media import BUNDLES, bundle, encode, noise, window
-from vacetune.cache.store import Store
+from vacetune.cache.store import TensorStore
 from vacetune.wan import encoders
 from vacetune.wan.settings import MINI_FOLDER
 
@@ -79,7 +79,7 @@ def test_null_variants_make_other_draws(demo, finished):
 
 def test_after_the_cache_command_training_loads_no_encoder(demo, monkeypatch):
     run_in("fill", "cache", *demo, "cache.dir=cache")
-    monkeypatch.setattr(encoders, "fill", None)
+    monkeypatch.setattr(encoders, "load_weights", None)
     assert len(column(train("run", *demo, "cache.dir=cache", "validation.samples=0").folder, "train/loss")) == 6
 
 
@@ -105,7 +105,7 @@ def test_a_cache_that_is_deleted_during_a_run_is_mended(demo, finished, monkeypa
 
 
 def test_jobs_that_write_the_same_entry_never_show_a_reader_half_of_it():
-    store, parts = Store(Path("cache")), {"a": torch.arange(200_000)}
+    store, parts = TensorStore(Path("cache")), {"a": torch.arange(200_000)}
     store.put("key", parts)
     with ThreadPoolExecutor(4) as pool:
         seen = list(pool.map(lambda _: store.put("key", parts) or store.get("key"), range(40)))
@@ -114,7 +114,7 @@ def test_jobs_that_write_the_same_entry_never_show_a_reader_half_of_it():
 
 
 def test_an_entry_under_another_key_is_not_trusted():
-    store = Store(Path("cache"))
+    store = TensorStore(Path("cache"))
     store.put("aa1", {"a": torch.ones(2)})
     shutil.copy(store.path("aa1"), store.path("aa2"))
     assert store.get("aa2") is None

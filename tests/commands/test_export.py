@@ -11,8 +11,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from tests.support import mini
-from tests.support.cli import column, run_in, settings, train
+from tests.support.cli import column, run_in, train
 from tests.support.stock import stock_denoiser, stock_pipeline
+from vacetune.config import load_config
 from vacetune.training.checkpoint_io import read_weights
 from vacetune.wan.batch import Batch
 from vacetune.wan.loading import load_for_inference
@@ -39,7 +40,7 @@ def runs(short, tmp_path_factory):
 @torch.no_grad()
 def assert_is_our_prediction(prediction, runs, kind):
     """Ours is the model as it trained, with alpha not yet folded in."""
-    model = mini.denoiser(settings(*ADAPTERS[kind]).adapter)
+    model = mini.denoiser(load_config(*ADAPTERS[kind]).adapter)
     assert not model.load_state_dict(read_weights(runs[kind] / "checkpoints/step-000002"), strict=False).unexpected_keys
     ours, base = (
         each(BATCH.noise, TIMESTEP, BATCH.text, BATCH.context)

@@ -115,7 +115,7 @@ def test_two_experts_train_on_their_own_ranges_and_sample_as_a_pair(demo, monkey
     monkeypatch.setattr(
         step,
         "training_loss",
-        lambda model, batch: timesteps.append(schedule()[1][batch.levels].item()) or real(model, batch),
+        lambda model, batch: timesteps.append(schedule()[1][batch.timestep_indices].item()) or real(model, batch),
     )
     words = [
         "model=vace_fun_a14b",

@@ -48,7 +48,7 @@ def join_and_fill_the_card():
         while True:
             blocks.append(torch.empty(2**27, dtype=torch.uint8, device=ranks.device))
     except torch.OutOfMemoryError:
-        used = [index for index in range(ranks.count) if torch.cuda.memory_reserved(index)]
+        used = [index for index in range(ranks.world_size) if torch.cuda.memory_reserved(index)]
         return used, sorted(collectives), torch.cuda.mem_get_info()[0]
 
 

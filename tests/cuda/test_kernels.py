@@ -9,8 +9,8 @@ import torch
 from tests.support import null_gpu
 from tests.support.cli import QUICK, record
 from tests.support.driver import command
+from vacetune.distributed.devices import set_determinism
 from vacetune.distributed.ranks import Ranks
-from vacetune.training.state import set_determinism
 from vacetune.wan.attention import attend
 from vacetune.wan.kernel_choice import AttentionJob, choose_kernels
 

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
-from tests.support.cli import inputs, settings
+from tests.support.cli import inputs
 from tests.support.media import BUNDLES, bundle, flat, noise, window
+from vacetune.config import load_config
 from vacetune.data import augment
 from vacetune.data.buckets import Fixed
 from vacetune.data.control import Boxes
@@ -117,8 +118,8 @@ def test_a_placed_reference_is_smaller_and_whole():
 
 
 def test_defaults_leave_meaning_alone_and_none_is_none():
-    assert [name for name, each in settings().augment.items() if not each.enabled] == ["flip", "shuffle_ids"]
-    assert not any(each.enabled for each in settings("augment=none").augment.values())
+    assert [name for name, each in load_config().augment.items() if not each.enabled] == ["flip", "shuffle_ids"]
+    assert not any(each.enabled for each in load_config("augment=none").augment.values())
 
 
 def test_validation_never_augments(moving_square):

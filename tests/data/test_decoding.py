@@ -65,10 +65,10 @@ def test_seeking_gives_the_same_frames_as_decoding_from_the_start(name, how):
         **how,
     )
     every, info = decode(path), inspect_video(path)
-    assert len(info.landmarks) > 3 and bool(info.times) == ("times" in how) and not info.cut_short
+    assert len(info.seek_points) > 3 and bool(info.times) == ("times" in how) and not info.cut_short
     for start in (0, 71, 96, 107, 108, 131, 205):
         indices = [start, start, start + 1, start + 4]
-        assert np.array_equal(list(read_frames(path, indices, "rgb", info.landmarks)), every[indices])
+        assert np.array_equal(list(read_frames(path, indices, "rgb", info.seek_points)), every[indices])
 
 
 @pytest.mark.parametrize("name", ["a.mkv", "a.mp4"])

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.cli import settings
+from vacetune.config import load_config
 from vacetune.data.plan import Plan
 from vacetune.data.split import Split
 from vacetune.data.types import Clip, Size
@@ -19,20 +19,30 @@ def clips(*sizes):
 
 
 def plan(every, seed=0, batch_size=4, variants=3, words=()):
-    return Plan(Inputs.of(settings("size=buckets", *words), every, {}).dataset, every, seed, batch_size, variants)
+    return Plan(
+        Inputs.of(load_config("size=buckets", *words).settled(every, 1), every, {}).dataset,
+        every,
+        seed,
+        batch_size,
+        variants,
+    )
 
 
 def test_a_step_depends_on_nothing_but_the_seed_and_the_step():
     every = clips(*[WIDE] * 5, *[TALL] * 2)
     forwards, backwards = plan(every), plan(every)
-    assert [forwards.draws(step) for step in range(1, 30)] == [backwards.draws(step) for step in range(29, 0, -1)][::-1]
-    assert [forwards.draws(step) for step in range(1, 30)] != [plan(every, seed=1).draws(step) for step in range(1, 30)]
+    assert [forwards.samples_of(step) for step in range(1, 30)] == [
+        backwards.samples_of(step) for step in range(29, 0, -1)
+    ][::-1]
+    assert [forwards.samples_of(step) for step in range(1, 30)] != [
+        plan(every, seed=1).samples_of(step) for step in range(1, 30)
+    ]
 
 
 @pytest.mark.parametrize("batch_size", [1, 4, 9])
 def test_mixed_aspects_train_evenly_and_no_clip_is_dropped(batch_size):
     mixed = plan(clips(*[WIDE] * 5, *[TALL] * 3, Size(50, 50)), batch_size=batch_size)
-    steps = [mixed.draws(step) for step in range(1, 19)]
+    steps = [mixed.samples_of(step) for step in range(1, 19)]
     assert all(len(draws) == batch_size and len({draw.recipe.shape for draw in draws}) == 1 for draws in steps)
     assert Counter(draw.recipe.clip.id for draws in steps for draw in draws) == {
         f"clip{n}": 2 * batch_size for n in range(9)
@@ -50,7 +60,7 @@ def test_captions_drop_for_each_sample_and_references_for_each_step():
     dropping = plan(
         clips(WIDE), words=[f"augment.{name}_dropout.probability=0.25" for name in ("caption", "reference")]
     )
-    steps = [dropping.draws(step) for step in range(1, 301)]
+    steps = [dropping.samples_of(step) for step in range(1, 301)]
     assert all(len({draw.uses_references for draw in draws}) == 1 for draws in steps)
     assert any(len({draw.caption for draw in draws}) == 2 for draws in steps)
     assert 0.18 < sum(not draws[0].uses_references for draws in steps) / 300 < 0.32

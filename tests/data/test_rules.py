@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.cli import settings
 from tests.support.media import EXPECTED, noise
+from vacetune.config import load_config
 from vacetune.data import buckets, frames, letterbox
 from vacetune.data.control import Boxes, seg_levels
 from vacetune.data.fit import View
@@ -109,8 +109,8 @@ def test_size_tables(table):
 
 
 def test_buckets_default_to_the_models_own_sizes():
-    assert settings("size=buckets", "model=vace_1_3b").size.for_training(Size(1080, 1920)) == (480, 832)
-    assert settings("size=buckets", "size.tier=1080").size.for_training(Size(500, 500)) == (1440, 1072)
+    assert load_config("size=buckets", "model=vace_1_3b").size.for_training(Size(1080, 1920)) == (480, 832)
+    assert load_config("size=buckets", "size.tier=1080").size.for_training(Size(500, 500)) == (1440, 1072)
 
 
 def test_cover_and_centre_crop():

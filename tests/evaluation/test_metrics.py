@@ -4,11 +4,11 @@ import pytest
 from skimage.metrics import structural_similarity
 
 from tests.support import mini
-from tests.support.cli import inputs, settings
+from tests.support.cli import inputs
 from tests.support.media import BUNDLES, bundle, noise, window
 from vacetune.distributed.ranks import Ranks
 from vacetune.evaluation.metrics import intervals, video_scores
-from vacetune.workflows.pretrained import BaseModel
+from vacetune.workflows.pretrained import Pretrained
 
 TARGET = np.full((5, 64, 96, 3), 60, np.uint8)
 for frame in range(5):
@@ -69,10 +69,11 @@ def test_intervals_are_students():
 
 
 def losses(words, tmp_path, model=None):
-    run, opened = settings(*words), inputs(*words)
-    base, probes = BaseModel.open(run, Ranks(), opened.dataset, tmp_path), opened.probes(run)
-    base.fill([recipe for probe in probes for recipe in probe.recipes], [probe.recipe.caption for probe in probes])
-    return next(iter(base.scorer.losses(model or mini.denoiser(), probes, with_gains=True).values()))
+    opened = inputs(*words)
+    pretrained, cases = Pretrained.open(opened, Ranks(), tmp_path), opened.validation_cases
+    recipes = [recipe for case in cases for recipe in case.recipes]
+    pretrained.fill_cache(recipes, [recipe.caption for recipe in recipes])
+    return next(iter(pretrained.scorer.losses(model or mini.denoiser(), cases, with_gains=True).values()))
 
 
 def test_control_gain_is_zero_for_a_model_that_ignores_its_control(demo, tmp_path):

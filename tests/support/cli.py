@@ -9,8 +9,8 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from benchmarks.runs import settings
 from vacetune import cli
+from vacetune.config import load_config
 from vacetune.distributed.ranks import Ranks
 from vacetune.workflows.inputs import open_inputs
 
@@ -50,7 +50,7 @@ def train(folder, *words, status=0):
 
 
 def inputs(*words):
-    return open_inputs(settings(*words), Ranks())
+    return open_inputs(load_config(*map(str, words)), Ranks())
 
 
 def plates(*words):

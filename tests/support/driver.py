@@ -24,8 +24,11 @@ def inputs_of(batches):
     """A digest for each sample that counts."""
     digests = []
     for batch in batches:
-        for index in batch.shares.nonzero().flatten():
-            parts = {name: getattr(batch, name)[index] for name in ("clean", "noise", "context", "weights", "levels")}
+        for index in batch.loss_scales.nonzero().flatten():
+            parts = {
+                name: getattr(batch, name)[index]
+                for name in ("clean", "noise", "context", "weights", "timestep_indices")
+            }
             digests.append(tensors_digest(parts | {"text": batch.text[index][batch.text[index].any(dim=1)]}))
     return digests
 

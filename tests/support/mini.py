@@ -8,14 +8,14 @@ from vacetune.wan.batch import Latents, Sample
 from vacetune.wan.encoders import TextEncoder, VideoEncoder
 from vacetune.wan.folder import ModelFolder
 from vacetune.wan.loading import empty_denoiser, load_for_training
-from vacetune.wan.settings import MINI_FOLDER, Lora, Model
-from vacetune.wan.storage import Storage
+from vacetune.wan.settings import MINI_FOLDER, Lora, ModelConfig
+from vacetune.wan.storage import WeightStorage
 from vacetune.wan.weights import WeightFiles
 
 CPU = torch.device("cpu")
-FP32 = Storage(CPU, torch.float32)
+FP32 = WeightStorage(CPU, torch.float32)
 LORA = Lora(init=None, rank=4, alpha=8, targets="q,k,v,o,ffn.0,ffn.2")
-FOLDER = ModelFolder(Model.model_construct(), MINI_FOLDER)
+FOLDER = ModelFolder(ModelConfig.model_construct(), MINI_FOLDER)
 VAE, TEXT = VideoEncoder.of(FOLDER, FP32), TextEncoder.of(FOLDER, FP32)
 
 
@@ -54,8 +54,8 @@ def latents_of(plates, vae=VAE):
     return Latents(**vae.encode_blank(len(plates.control), plates.control.shape[1:3]) | vae.encode(plates))
 
 
-def sample_of(plates, level=400, key=0, share=1.0):
-    return Sample(latents_of(plates), TEXT.encode(plates.caption)["text"], level, (key,), share)
+def sample_of(plates, timestep_index=400, key=0, loss_scale=1.0):
+    return Sample(latents_of(plates), TEXT.encode(plates.caption)["text"], timestep_index, (key,), loss_scale)
 
 
 def gradients(model):

@@ -6,14 +6,15 @@ import pytest
 import torch
 
 from tests.support import mini
-from tests.support.cli import QUICK, adapter, assert_same_run, column, record, rows, settings, train
+from tests.support.cli import QUICK, adapter, assert_same_run, column, record, rows, train
 from tests.support.media import BUNDLES, bundle, flat, window
+from vacetune.config import load_config
 from vacetune.data.plan import Plan
 from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
 from vacetune.training import step
 from vacetune.training.loader import Loader
-from vacetune.training.state import State
+from vacetune.training.state import TrainState
 from vacetune.wan.batch import Batch
 
 
@@ -109,9 +110,9 @@ def test_a_non_finite_loss_stops_before_the_update_and_the_run_can_go_on(demo, f
     assert_same_run(train("run", *demo).folder, finished)
 
 
-def state_and_batch(level=400, **optim):
-    state = State(mini.denoiser(), settings().optim.replace(**optim).pinned_to(10), Ranks())
-    return state, [Batch.of([mini.sample_of(mini.random_plates(), level)])]
+def state_and_batch(timestep_index=400, **optim):
+    state = TrainState(mini.denoiser(), load_config().optim.replace(**optim).pinned_to(10), Ranks())
+    return state, [Batch.of([mini.sample_of(mini.random_plates(), timestep_index)])]
 
 
 def test_a_tensor_with_no_gradient_or_all_zeros_is_an_error():
@@ -127,7 +128,7 @@ def test_a_tensor_with_no_gradient_or_all_zeros_is_an_error():
 
 
 def test_a_first_step_at_the_level_that_weighs_nothing_is_no_error():
-    assert step.train_step(*state_and_batch(level=0))["train/grad_norm"] == 0
+    assert step.train_step(*state_and_batch(timestep_index=0))["train/grad_norm"] == 0
 
 
 def test_gradients_are_clipped_before_adamw_sees_them():
@@ -138,7 +139,7 @@ def test_gradients_are_clipped_before_adamw_sees_them():
 
 
 def test_the_learning_rate_warms_up_decays_and_stays():
-    optim = settings("optim.lr=1", "optim.warmup_steps=4").optim.pinned_to(104)
+    optim = load_config("optim.lr=1", "optim.warmup_steps=4").optim.pinned_to(104)
     assert [optim.lr_at(at) for at in (1, 4, 5, 55, 105, 500)] == pytest.approx([0.25, 1, 1, 0.55, 0.1, 0.1])
 
 
@@ -154,8 +155,8 @@ def test_spread_levels_have_the_same_distribution_and_no_gaps():
     def levels(kind, seed, steps):
         plan = Plan.__new__(Plan)
         plan.seed, plan.batch_size = seed, 4
-        loader = Loader(plan, None, None, settings().objective.replace(noise_levels=kind), range(1000), Ranks())
-        return [loader.level(at, slot) for at in range(1, steps + 1) for slot in range(4)]
+        loader = Loader(plan, None, None, load_config().objective.replace(noise_levels=kind), range(1000), Ranks())
+        return [loader.timestep_index(at, slot) for at in range(1, steps + 1) for slot in range(4)]
 
     def unevenness(kind):
         return np.ptp(np.histogram(levels(kind, 0, 100), 10, (0, 1000))[0])
@@ -187,9 +188,9 @@ def test_running_out_of_memory_names_the_settings_to_try(demo, monkeypatch):
 
 @pytest.mark.parametrize(("ranks", "size"), [(1, 4), (3, 6), (8, 8)])
 def test_an_unset_batch_is_rounded_up_to_fit_the_ranks(ranks, size):
-    assert settings("model=vace_1_3b").with_batch_for(ranks).trainer.batch_size == size
+    assert load_config("model=vace_1_3b").global_batch_size(ranks) == size
     with pytest.raises(UserError, match="Use 3 or 6"):
-        settings("trainer.batch_size=4").with_batch_for(3)
+        load_config("trainer.batch_size=4").global_batch_size(3)
 
 
 def test_dropouts_and_the_foreground_weight_reach_the_batch(monkeypatch):

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
-from tests.support.cli import assert_same_run, column, record, settings, train, vacetune
+from tests.support.cli import assert_same_run, column, record, train, vacetune
+from vacetune.config import load_config
 from vacetune.training import loop
 from vacetune.training.wandb_run import WandbRun
 
@@ -107,9 +108,9 @@ def test_it_is_online_only_when_logged_in_and_then_sends_what_a_kill_lost(monkey
     monkeypatch.delenv("WANDB_MODE")
     for logged_in in (False, True):
         monkeypatch.setattr(wandb, "login", lambda answer=logged_in, **_: answer)
-        tracker = WandbRun(settings().logger, tmp_path, "id", {})
+        tracker = WandbRun(load_config().logger, tmp_path, "id", {})
     tracker.catch_up([{"step": step, "train/loss": 1.0} for step in (1, 2, 3)])
     assert started == [("offline", "allow"), ("online", "allow")] and sent == [(2, 2), (3, 3)]
     # A score for a step that the server has passed still arrives, at its own place on the charts.
-    WandbRun(settings().logger, tmp_path, "id", {}).log(1, {"val/loss": 1.0})
+    WandbRun(load_config().logger, tmp_path, "id", {}).log(1, {"val/loss": 1.0})
     assert sent[-1] == (1, None)

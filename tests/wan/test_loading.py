@@ -10,17 +10,18 @@ from diffsynth.models.wan_video_vae import WanVideoVAE
 from safetensors.torch import load_file, save_file
 
 from tests.support import mini
-from tests.support.cli import QUICK, adapter, column, settings, train
+from tests.support.cli import QUICK, adapter, column, train
 from tests.support.media import BUNDLES, bundle, window
 from tests.support.processes import execute
 from tests.support.stock import stock_inputs, stock_pipeline
+from vacetune.config import load_config
 from vacetune.distributed.ranks import Ranks
 from vacetune.training import model_setup
 from vacetune.wan import encoders
 from vacetune.wan.folder import ModelFolder
 from vacetune.wan.loading import empty_denoiser, load_for_training
 from vacetune.wan.settings import MINI_FOLDER
-from vacetune.wan.storage import Storage
+from vacetune.wan.storage import WeightStorage
 from vacetune.workflows import pretrained
 
 DENOISER, TEXT_ENCODER = "diffusion_pytorch_model", "models_t5_umt5-xxl-enc-bf16"
@@ -51,9 +52,9 @@ def test_the_real_vae_class_and_fp32_shards_train_in_bf16_with_no_encoder_left(f
     vae = WanVideoVAE().to(torch.bfloat16)
     (folder / "Wan2.1_VAE.safetensors").unlink()
     torch.save(vae.model.state_dict(), folder / "Wan2.1_VAE.pth")
-    loaded, alive, real_fill, real_load = [], [], encoders.fill, model_setup.load_for_training
+    loaded, alive, real_fill, real_load = [], [], encoders.load_weights, model_setup.load_for_training
     monkeypatch.setattr(
-        encoders, "fill", lambda module, *rest: (loaded.append(weakref.ref(module)), real_fill(module, *rest))
+        encoders, "load_weights", lambda module, *rest: (loaded.append(weakref.ref(module)), real_fill(module, *rest))
     )
     monkeypatch.setattr(
         model_setup, "load_for_training", lambda *all: (alive.extend(ref() for ref in loaded), real_load(*all))[1]
@@ -84,7 +85,7 @@ def test_weights_go_one_at_a_time_to_the_ranks_own_device():
 
     files = mini.files()
     model = load_for_training(
-        empty_denoiser(files), Watched(), Storage(torch.device("meta"), torch.bfloat16), mini.LORA, 0
+        empty_denoiser(files), Watched(), WeightStorage(torch.device("meta"), torch.bfloat16), mini.LORA, 0
     )
     assert len(read) == len(files)
     assert most_alive <= 2
@@ -124,13 +125,13 @@ def test_a_model_folder_cannot_run_code(folder):
     assert not Path("sprung").exists()
 
 
-@pytest.mark.parametrize(("local_index", "downloads"), [(0, 1), (1, 0)])
-def test_one_rank_on_each_machine_downloads(folder, monkeypatch, local_index, downloads):
+@pytest.mark.parametrize(("local_rank", "downloads"), [(0, 1), (1, 0)])
+def test_one_rank_on_each_machine_downloads(folder, monkeypatch, local_rank, downloads):
     calls = []
     monkeypatch.setattr(
         "huggingface_hub.snapshot_download", lambda repo, **options: calls.append((repo, options)) or str(folder)
     )
-    assert pretrained.model_folder(settings("model=vace_14b"), Ranks(local_index=local_index)).root == folder
+    assert pretrained.find_or_download(load_config("model=vace_14b").model, Ranks(local_rank=local_rank)).root == folder
     assert {repo for repo, _ in calls} == {"Wan-AI/Wan2.1-VACE-14B"}
     assert sum(not options["local_files_only"] for _, options in calls) == downloads
 

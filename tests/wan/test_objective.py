@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from tests.support import mini
-from tests.support.cli import settings
+from vacetune.config import load_config
 from vacetune.wan.batch import Batch
-from vacetune.wan.objective import levels_of, schedule, training_loss
+from vacetune.wan.objective import schedule, timestep_indices_of, training_loss
 
 
 def loss_of(plates, foreground_weight=1.0):
@@ -44,7 +44,7 @@ def test_changing_the_inpainting_mask_changes_the_loss():
 
 @pytest.mark.parametrize("boundary", [875, 900])
 def test_the_two_experts_share_the_schedule_at_the_boundary(boundary):
-    high, low = map(levels_of, settings("model=vace_fun_a14b", f"model.boundary={boundary}").model.experts)
+    high, low = map(timestep_indices_of, load_config("model=vace_fun_a14b", f"model.boundary={boundary}").model.experts)
     timesteps = schedule()[1]
     assert [*high, *low] == list(range(1000))
     assert timesteps[high[-1]] >= boundary > timesteps[low[0]]

@@ -16,11 +16,11 @@ from vacetune.wan.attention import Kernels
 from vacetune.wan.batch import Batch
 from vacetune.wan.objective import training_loss
 from vacetune.wan.settings import Full
-from vacetune.wan.storage import Storage
+from vacetune.wan.storage import WeightStorage
 
 DEVICE = torch.device(os.environ.get("VACETUNE_TEST_DEVICE", "cpu"))
 TOLERANCE = {torch.float32: 1e-4 if DEVICE.type == "cpu" else 5e-3, torch.bfloat16: 4e-2}
-LEVEL = 333
+TIMESTEP_INDEX = 333
 
 
 @pytest.mark.parametrize("references", [0, 1])
@@ -57,11 +57,11 @@ def stock_step(full):
         inject_adapter_in_model(LoraConfig(r=4, lora_alpha=8, target_modules=list(mini.LORA.targets)), pipe.vace)
         lora = {name: weight for name, weight in mini.denoiser().named_parameters() if weight.requires_grad}
         assert not pipe.vace.load_state_dict(lora, strict=False).unexpected_keys
-    inputs, batch = stock_inputs(pipe, plates), Batch.of([mini.sample_of(plates, LEVEL)])
+    inputs, batch = stock_inputs(pipe, plates), Batch.of([mini.sample_of(plates, TIMESTEP_INDEX)])
     pipe.to(DEVICE)
     inputs = {name: value.to(DEVICE) if torch.is_tensor(value) else value for name, value in inputs.items()}
     with (
-        patch("torch.randint", lambda *_: torch.tensor([LEVEL])),
+        patch("torch.randint", lambda *_: torch.tensor([TIMESTEP_INDEX])),
         patch("torch.randn_like", lambda _: batch.noise.to(DEVICE)),
     ):
         loss = FlowMatchSFTLoss(pipe, **inputs)
@@ -73,7 +73,7 @@ def errors_against_stock(
     dtype, full=False, fold=False, fp8=False, stream=False, wan=False, offload=False, **block_options
 ):
     batch, their_loss, their_gradients = stock_step(full)
-    model = mini.denoiser(Full(init=None) if full else mini.LORA, Storage(DEVICE, dtype, fp8, stream, wan))
+    model = mini.denoiser(Full(init=None) if full else mini.LORA, WeightStorage(DEVICE, dtype, fp8, stream, wan))
     model.folds_text, model.offload.offloads_inputs = fold, offload
     for block in model.all_blocks:
         vars(block).update(block_options)
@@ -116,7 +116,7 @@ def test_each_attention_backend_agrees(backend):
 def test_compiled_blocks_agree_and_compile_only_once():
     dtype = torch.float32 if DEVICE.type == "cpu" else torch.bfloat16
     assert max(errors_against_stock(dtype, compiled=True, recompute="selective")) < TOLERANCE[dtype]
-    model = mini.denoiser(storage=Storage(DEVICE, dtype))
+    model = mini.denoiser(storage=WeightStorage(DEVICE, dtype))
     for block in model.all_blocks:
         block.compiled, block.recompute = True, "selective"
     other = Batch.of([mini.sample_of(mini.random_plates(seed=1, caption="A much longer caption than the first."))])
@@ -139,7 +139,8 @@ def test_fp8_storage_stays_close_and_keeps_the_gradient():
 def test_a_batch_with_unequal_captions_equals_its_single_passes():
     captions = {100: "Short.", 500: "A caption that is a good deal longer.", 900: ""}
     samples = [
-        mini.sample_of(mini.random_plates(level, caption=text), level, level, 1 / 3) for level, text in captions.items()
+        mini.sample_of(mini.random_plates(timestep_index, caption=text), timestep_index, timestep_index, 1 / 3)
+        for timestep_index, text in captions.items()
     ]
     together, apart = mini.denoiser(), mini.denoiser()
     together.folds_text = True
@@ -154,9 +155,9 @@ def test_a_batch_with_unequal_captions_equals_its_single_passes():
 
 
 def test_a_bf16_model_gets_the_timestep_that_was_drawn():
-    model, seen = mini.denoiser(storage=Storage(mini.CPU, torch.bfloat16)), []
+    model, seen = mini.denoiser(storage=WeightStorage(mini.CPU, torch.bfloat16)), []
     model.time_embedding.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-    training_loss(model, Batch.of([mini.sample_of(mini.random_plates(), level=8)]))
+    training_loss(model, Batch.of([mini.sample_of(mini.random_plates(), timestep_index=8)]))
     timestep = 1000 * 5 * 0.992 / (1 + 4 * 0.992)  # 998.39, which bf16 rounds to 1000
     assert seen[0][0, 0].item() == pytest.approx(torch.tensor(timestep).cos().item(), abs=0.01)
 
@@ -164,7 +165,7 @@ def test_a_bf16_model_gets_the_timestep_that_was_drawn():
 def test_streaming_works_where_only_the_hints_have_a_gradient():
     lora, batch, found = mini.LORA.replace(targets=("after_proj",)), stock_step(False)[0].to(DEVICE), []
     for moved in (False, True):
-        model = mini.denoiser(lora, Storage(DEVICE, torch.float32, stream_blocks=moved))
+        model = mini.denoiser(lora, WeightStorage(DEVICE, torch.float32, stream_blocks=moved))
         model.offload.offloads_inputs = moved
         training_loss(model, batch).backward()
         found.append(mini.gradients(model))

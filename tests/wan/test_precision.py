@@ -6,7 +6,7 @@ from tests.support import mini
 from tests.support.cli import QUICK, column, train, vacetune
 from vacetune.wan.batch import Batch
 from vacetune.wan.encoders import TextEncoder
-from vacetune.wan.storage import Storage
+from vacetune.wan.storage import WeightStorage
 
 
 class Products(TorchDispatchMode):
@@ -23,7 +23,7 @@ class Products(TorchDispatchMode):
 def test_a_cpu_without_bf16_multiplies_in_fp32_and_stores_bf16(demo, monkeypatch):
     for module in ("wan.storage", "workflows.hardware"):
         monkeypatch.setattr(f"vacetune.{module}.has_bf16", lambda device: False)
-    storage = Storage(mini.CPU, torch.bfloat16)
+    storage = WeightStorage(mini.CPU, torch.bfloat16)
     with Products() as products:
         text = train("run", *demo, *QUICK, "model.dtype=bfloat16", "cache.dir=cache").text
     assert torch.float32 in products.dtypes and torch.bfloat16 not in products.dtypes and "no bf16" in text
@@ -41,7 +41,7 @@ def test_wans_precision_keeps_the_residual_stream_in_fp32_and_is_closer_to_fp32(
     batch, streams = Batch.of([mini.sample_of(mini.random_plates())]), []
 
     def prediction(dtype, wan_precision):
-        model = mini.denoiser(storage=Storage(mini.CPU, dtype, wan_precision=wan_precision))
+        model = mini.denoiser(storage=WeightStorage(mini.CPU, dtype, wan_precision=wan_precision))
         model.blocks[-1].register_forward_hook(lambda block, inputs, outputs: streams.append(outputs[0].dtype))
         return model(batch.noise, torch.tensor([612.5]), batch.text, batch.context).float()
 

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from tests.support import mini
-from tests.support.cli import settings
 from tests.support.stock import pipeline_arguments, stock_denoiser, stock_pipeline
-from vacetune.wan.adapter_file import Learned
+from vacetune.config import load_config
+from vacetune.wan.adapter_file import AdapterWeights
 from vacetune.wan.loading import load_for_inference
 from vacetune.wan.sampling import Condition, generate
 
@@ -14,7 +14,7 @@ OPTIONS = {"seed": 7, "steps": 5, "guidance": 3.0, "shift": 4.0}
 
 def ours(plates, model, denoiser_of):
     texts = (mini.TEXT.encode(text)["text"] for text in (plates.caption, "blurry"))
-    sampling = settings().sampling.replace(**OPTIONS)
+    sampling = load_config().sampling.replace(**OPTIONS)
     (latents,) = generate(model, denoiser_of, [Condition(mini.latents_of(plates), *texts)], sampling, mini.CPU)
     return mini.VAE.decode(latents)
 
@@ -28,7 +28,7 @@ def theirs(pipe, plates):
 @pytest.mark.parametrize("references", [0, 1, 2])
 def test_samples_equal_diffsynths_pipeline(references):
     plates = mini.random_plates(references=references, masked=True)
-    video = ours(plates, settings().model, lambda _: load_for_inference(mini.files(), mini.FP32, None))
+    video = ours(plates, load_config().model, lambda _: load_for_inference(mini.files(), mini.FP32, None))
     assert np.abs(video - theirs(stock_pipeline(), plates)).max() < 0.55
 
 
@@ -36,11 +36,11 @@ def test_a_pair_of_experts_switches_where_diffsynth_does():
     plates, pipe = mini.random_plates(), stock_pipeline()
     alone = theirs(pipe, plates)
     name = "vace_blocks.1.after_proj.weight"
-    low = Learned({name: mini.files()[name] * -1})
+    low = AdapterWeights({name: mini.files()[name] * -1})
     pipe.dit2, pipe.vace2 = stock_denoiser()
     with torch.no_grad():
         pipe.vace2.get_parameter(name).neg_()
-    model = settings("model=vace_fun_a14b").model
+    model = load_config("model=vace_fun_a14b").model
     video = ours(
         plates,
         model,

@@ -12,7 +12,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import UMT5Config, UMT5EncoderModel
 
 from tests.support import mini
-from tests.support.cli import QUICK, adapter, column, run_in, settings, train, vacetune
+from tests.support.cli import QUICK, adapter, column, run_in, train, vacetune
+from vacetune.config import load_config
 from vacetune.wan.checkpoint_keys import published_key
 from vacetune.wan.encoders import TextEncoder
 from vacetune.wan.folder import TEXT_ENCODER, TOKENIZER, VAE, ModelFolder
@@ -98,7 +99,7 @@ def test_every_name_of_diffusers_vae_leads_back_to_the_published_one():
 def test_a_text_encoder_in_transformers_names_computes_what_transformers_does():
     torch.manual_seed(0)
     theirs = UMT5EncoderModel(UMT5Config(**SIZES)).eval()
-    model = settings(f"model.text_encoder_path={saved('t5.safetensors', theirs.state_dict())}").model
+    model = load_config(f"model.text_encoder_path={saved('t5.safetensors', theirs.state_dict())}").model
     ours = TextEncoder.of(ModelFolder.on_disk(model), mini.FP32).encode("A robot arm.")["text"]
     ids = load_tokenizer(MINI_FOLDER / TOKENIZER / "tokenizer.json")("A robot arm.")
     torch.testing.assert_close(ours, theirs(torch.tensor([ids])).last_hidden_state[0], atol=1e-4, rtol=1e-4)
@@ -111,15 +112,15 @@ def test_only_the_parts_without_a_path_are_downloaded(monkeypatch):
     )
     files = {"denoiser": "diffusion_pytorch_model", "text_encoder": TEXT_ENCODER, "vae": VAE}
     words = ["model=vace_1_3b", *(f"model.{k}_path={MINI_FOLDER / name}.safetensors" for k, name in files.items())]
-    assert ModelFolder.on_disk(settings(*words).model) is None
-    ModelFolder.from_hub(settings(*words).model, download=True)
+    assert ModelFolder.on_disk(load_config(*words).model) is None
+    ModelFolder.from_hub(load_config(*words).model, download=True)
     assert asked == ["google/umt5-xxl/*", "tokenizer/*"]
-    assert ModelFolder.on_disk(settings(*words, f"model.tokenizer_path={MINI_FOLDER / TOKENIZER}").model)
+    assert ModelFolder.on_disk(load_config(*words, f"model.tokenizer_path={MINI_FOLDER / TOKENIZER}").model)
 
 
 def test_two_experts_never_share_one_file():
     words = ["model=vace_fun_a14b", "model.denoiser_path=/a/{expert}_noise.sft", "model.vace_path=/a/{EXPERT}.sft"]
-    found = [[path.name for path in expert.part_paths.values()] for expert in settings(*words).model.experts]
+    found = [[path.name for path in expert.part_paths.values()] for expert in load_config(*words).model.experts]
     assert found == [["high_noise.sft", "HIGH.sft"], ["low_noise.sft", "LOW.sft"]]
     assert "Both experts" in vacetune("train", words[0], "model.denoiser_path=high.sft", status=1).text
 

@@ -1,20 +1,20 @@
 """Recipes and captions as tensors: from the store when they are there, and from the encoders when they are not."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from threading import Lock
 from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
 
-from vacetune.cache.store import Parts, Store
-from vacetune.console import tracked, warn
+from vacetune.cache.store import Parts, TensorStore
+from vacetune.console import warn, with_progress
 from vacetune.data.dataset import PlateDataset
 from vacetune.data.recipe import Recipe
 from vacetune.data.types import Plates, Size
 from vacetune.distributed.ranks import Ranks
 from vacetune.storage.files import digest
-from vacetune.threads import ahead, cores
+from vacetune.threads import cores, prefetch_map
 
 # Raise it when the same Plates or caption would be encoded to other parts.
 ENCODING_VERSION = 2
@@ -41,22 +41,27 @@ class EncodesVideo(Encoder, Protocol):
 
 
 @dataclass(frozen=True)
-class Filled:
+class FillCounts:
     clips: int
     new_clips: int
     captions: int
     new_captions: int
 
 
-class Encodings:
+class EncodingCache:
+    """Gives the latents of recipes and the embeddings of captions, and encodes each only once.
+
+    Without `keeps_clips`, only captions and blanks are stored, and clips are encoded each time that they are asked for.
+    """
+
     def __init__(
-        self, store: Store, dataset: PlateDataset, video: EncodesVideo, text: EncodesText, keeps_clips: bool
+        self, store: TensorStore, dataset: PlateDataset, video: EncodesVideo, text: EncodesText, keeps_clips: bool
     ) -> None:
         self.store, self.dataset, self.video, self.text, self.keeps_clips = store, dataset, video, text, keeps_clips
         self._blanks: dict[str, Parts] = {}
-        self._mending = Lock()
+        self._encoding_lock = Lock()
 
-    def fill(self, recipes: Iterable[Recipe], captions: Iterable[str], ranks: Ranks, workers: int) -> Filled:
+    def fill(self, recipes: Iterable[Recipe], captions: Iterable[str], ranks: Ranks, workers: int) -> FillCounts:
         """Encode what is missing, shared among the ranks, and free each encoder when its work is done."""
         recipes = list(recipes)
         texts = {self._text_key(caption): caption for caption in sorted(set(captions))}
@@ -66,12 +71,14 @@ class Encodings:
         def encode_missing(
             title: str, items: Mapping[str, Item], encode: Callable[[list[Item]], Iterable[Parts]]
         ) -> int:
-            keys = ranks.share(list(items))
-            missing = [key for key, whole in zip(keys, ahead(self.store.has, keys, cores()), strict=True) if not whole]
+            keys = ranks.shard(list(items))
+            missing = [
+                key for key, whole in zip(keys, prefetch_map(self.store.has, keys, cores()), strict=True) if not whole
+            ]
             if damaged := sum(self.store.path(key).exists() for key in missing):
                 warn(f"Damaged cache entries are encoded again: {damaged}.")
             for key, parts in zip(
-                missing, tracked(title, encode([items[key] for key in missing]), len(missing)), strict=True
+                missing, with_progress(title, encode([items[key] for key in missing]), len(missing)), strict=True
             ):
                 self.store.put(key, parts)
             return len(missing)
@@ -82,28 +89,56 @@ class Encodings:
             encode_missing("Encoding blanks", blanks, lambda items: map(self._encode_blank, items))
             render = self.dataset.__getitem__
             new_clips = encode_missing(
-                "Encoding clips", clips, lambda items: map(self.video.encode, ahead(render, items, workers))
+                "Encoding clips", clips, lambda items: map(self.video.encode, prefetch_map(render, items, workers))
             )
-            self.rest()
+            self.release_vae()
             return new_clips, new_texts
 
-        new_clips, new_texts = map(sum, zip(*ranks.each(work), strict=True))
-        return Filled(len(clips), new_clips, len(texts), new_texts)
+        new_clips, new_texts = map(sum, zip(*ranks.run_on_all(work), strict=True))
+        return FillCounts(len(clips), new_clips, len(texts), new_texts)
 
-    def fetch(self, recipe: Recipe) -> Parts | Plates:
-        """The part of `parts` that any thread may do."""
-        return (self.keeps_clips and self.store.get(self._clip_key(recipe))) or self.dataset[recipe]
+    def parts(self, recipe: Recipe) -> Parts:
+        """A recipe's latents, as `Latents` takes them."""
+        return self.when_encoded([recipe], lambda encoded: encoded[0])()
 
-    def parts(self, recipe: Recipe, fetched: Parts | Plates | None = None) -> Parts:
-        parts = fetched or self.fetch(recipe)
-        if isinstance(plates := parts, Plates):
-            with self._mending:
-                parts = self.video.encode(plates)
-                if self.keeps_clips:
-                    warn(f"The cache entry of {recipe.clip.id} was lost or damaged, and is encoded again.")
-                    self.store.put(self._clip_key(recipe), parts)
-                    self.rest()
-        assert not isinstance(parts, Plates)
+    def when_encoded(self, recipes: Sequence[Recipe], use: Callable[[list[Parts]], Item]) -> Callable[[], Item]:
+        """Read the recipes' latents and pass them to `use`. Returns a function that gives its result.
+
+        Any thread may call this, but only the one that runs the model may call the returned function. That is where
+        whatever is not stored goes through the VAE, which must not share the device with a training step.
+        """
+        stored = [self.store.get(self._clip_key(recipe)) if self.keeps_clips else None for recipe in recipes]
+        plates = {place: self.dataset[recipes[place]] for place, parts in enumerate(stored) if parts is None}
+
+        def finish() -> Item:
+            encoded = [parts or self._encode(recipes[place], plates[place]) for place, parts in enumerate(stored)]
+            return use([self._with_blank(*pair) for pair in zip(recipes, encoded, strict=True)])
+
+        if plates:
+            return finish
+        result = finish()
+        return lambda: result
+
+    def caption(self, caption: str) -> Tensor:
+        """Tokens x width."""
+        return self._stored(self._text_key(caption), self.text, lambda: self.text.encode(caption))["text"]
+
+    def release_vae(self) -> None:
+        """Free the VAE's memory, unless every step needs it."""
+        if self.keeps_clips:
+            self.video.release()
+
+    def _encode(self, recipe: Recipe, plates: Plates) -> Parts:
+        with self._encoding_lock:
+            parts = self.video.encode(plates)
+            if self.keeps_clips:
+                warn(f"The cache entry of {recipe.clip.id} was lost or damaged, and is encoded again.")
+                self.store.put(self._clip_key(recipe), parts)
+                self.release_vae()
+        return parts
+
+    def _with_blank(self, recipe: Recipe, parts: Parts) -> Parts:
+        """A clip with no inpainting mask keeps nothing, so all such clips of one shape share their `kept` part."""
         if "kept" in parts:
             return parts
         key = self._blank_key(recipe)
@@ -111,17 +146,9 @@ class Encodings:
             self._blanks[key] = self._stored(key, self.video, lambda: self._encode_blank(recipe))
         return {**parts, **self._blanks[key]}
 
-    def caption(self, caption: str) -> Tensor:
-        return self._stored(self._text_key(caption), self.text, lambda: self.text.encode(caption))["text"]
-
-    def rest(self) -> None:
-        """Free the VAE, unless every step needs it."""
-        if self.keeps_clips:
-            self.video.release()
-
     def _stored(self, key: str, encoder: Encoder, encode: Callable[[], Parts]) -> Parts:
         if (parts := self.store.get(key)) is None:
-            with self._mending:
+            with self._encoding_lock:
                 warn(f"{self.store.path(key)} was lost or damaged, and is encoded again.")
                 self.store.put(key, parts := encode())
                 encoder.release()

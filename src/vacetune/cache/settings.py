@@ -1,12 +1,14 @@
 """The `cache` section of the config."""
 
+from typing import Annotated
+
 from pydantic import NonNegativeInt, PositiveInt
 
-from vacetune.settings import Settings, UserPath
+from vacetune.settings import Mark, Settings, UserPath
 
 
-class Cache(Settings):
-    dir: UserPath
-    enabled: bool
+class CacheConfig(Settings):
+    dir: Annotated[UserPath, Mark.OPERATIONAL]
+    enabled: Annotated[bool, Mark.OPERATIONAL]
     variants: PositiveInt | None
     seed: NonNegativeInt

@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
 
-from vacetune.storage.files import published
+from vacetune.storage.files import atomic_write
 from vacetune.storage.memo import Memo
 from vacetune.storage.tensors import save_tensors, tensors_digest
 
@@ -16,7 +16,7 @@ Parts = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Store:
+class TensorStore:
     folder: Path
 
     def path(self, key: str) -> Path:
@@ -24,7 +24,7 @@ class Store:
 
     def put(self, key: str, parts: Parts) -> None:
         # Not flushed: what a power cut damages fails its checksum and is encoded again.
-        with published(self.path(key), durable=False) as scratch:
+        with atomic_write(self.path(key), durable=False) as scratch:
             save_tensors(scratch, {**parts, "checksum": _checksum(key, parts)})
 
     def get(self, key: str) -> Parts | None:

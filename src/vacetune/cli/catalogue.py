@@ -7,10 +7,13 @@ from vacetune.errors import UserError
 
 
 class Command(NamedTuple):
+    """A command's help, and the arguments that it must have and may have."""
+
     does: str
     example: str
     needs: tuple[str, ...] = ()
     takes: tuple[str, ...] = ()
+    is_inference: bool = False  # it shows a stored run's adapter data, which may be new
 
 
 COMMANDS = {
@@ -32,9 +35,15 @@ COMMANDS = {
     ),
     "cache": Command("Fill the cache and stop", "model=vace_1_3b data=bundles data.root=DIR"),
     "sample": Command(
-        "Generate videos with a run's adapter", "run=DIR sampling.steps=30", ("run",), ("partner", "clips")
+        "Generate videos with a run's adapter",
+        "run=DIR sampling.steps=30",
+        ("run",),
+        ("partner", "clips"),
+        is_inference=True,
     ),
-    "evaluate": Command("Score the adapter beside the base model", "run=DIR", ("run",), ("partner", "clips")),
+    "evaluate": Command(
+        "Score the adapter beside the base model", "run=DIR", ("run",), ("partner", "clips"), is_inference=True
+    ),
     "export": Command(
         "Convert for diffusers, comfyui, diffsynth or merged",
         "run=DIR format=comfyui out=lora.safetensors",

@@ -1,17 +1,34 @@
 """The table that closes a sweep."""
 
 import math
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
+
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf
 
 from vacetune import console
-from vacetune.runs.record import Record
+from vacetune.distributed import launcher
 
 
-def summarise(jobs: Mapping[Path, Sequence[str]]) -> None:
-    """`jobs` gives each job's overrides. Exits with 1 if one of them failed."""
-    results = {folder: Record.read(folder).result if (folder / "run.json").exists() else None for folder in jobs}
+class SweepSummary(Callback):
+    """Hydra calls it after the last job of a sweep."""
+
+    def on_multirun_end(self, config: DictConfig, **others: Any) -> None:
+        if launcher.rank() == 0 and os.environ["VACETUNE_LAUNCH"].endswith("train"):
+            files = Path(config.hydra.sweep.dir).glob("*/.hydra/overrides.yaml")
+            _summarise({path.parents[1]: [str(override) for override in OmegaConf.load(path)] for path in files})
+
+
+def _summarise(jobs: Mapping[Path, Sequence[str]]) -> None:
+    """`jobs` gives the overrides of the job in each folder. Exits with 1 if one of them failed."""
+    from vacetune.runs.folder import RunFolder
+
+    runs = map(RunFolder, jobs)
+    results = {run.path: run.read_record().result if run.has_record else None for run in runs}
     losses = {folder: result.val_loss if result else None for folder, result in results.items()}
     common = set.intersection(*map(set, jobs.values())) if len(jobs) > 1 else set()
     rows = []

@@ -1,6 +1,5 @@
-"""The command line: making it safe for Hydra's grammar, and laying it over the config of a stored run."""
+"""Overrides as users type them: reading them, and making them safe for Hydra's grammar."""
 
-import copy
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
@@ -65,43 +64,8 @@ def options_of(group: str) -> list[str]:
     return sorted(path.stem for path in (CONF / group).glob("*.yaml"))
 
 
-def stored_choices(choices: Mapping[str, str], overrides: Sequence[str]) -> list[str]:
-    """Overrides that select a stored run's groups, so that the keys of those groups can be typed."""
-    typed = set(map(key_of, overrides)) | {"experiment"}
-    return [
-        f"{group}={option}" for group, option in choices.items() if group not in typed and option in options_of(group)
-    ]
-
-
-def laid_over(
-    stored: Mapping[str, Any], choices: Mapping[str, str], composed: Mapping[str, Any], overrides: Sequence[str]
-) -> dict[str, Any]:
-    """The stored config, with just what the user typed taken from the composed one."""
-    tree = copy.deepcopy({**composed, **stored})
-    # Whole groups first, so that they don't undo a typed key.
-    for override in sorted(overrides, key=lambda override: key_of(override) not in GROUPS):
-        key = key_of(override)
-        if key.startswith("hydra") or (key in GROUPS and value_of(key, overrides) == choices.get(key)):
-            continue
-        if key == "experiment":
-            raise UserError("An experiment can't be laid over a stored run. Type the keys that you want to change.")
-        if key in ("frames", "letterbox"):
-            # Their keys are the same for every option, and keep the run's values.
-            tree[key]["_target_"] = composed[key]["_target_"]
-            continue
-        *parents, name = key.split(".")
-        source, destination = composed, tree
-        for parent in parents:
-            source, destination = source.get(parent, {}), destination.setdefault(parent, {})
-        if name in source:
-            destination[name] = source[name]
-        else:
-            destination.pop(name, None)
-    tree["model"]["preset"] = composed["model"].get("preset", {})
-    return tree
-
-
 def unknown_key(key: str) -> UserError:
+    """The error for a key that Hydra doesn't know, with the option that has it or the key that was probably meant."""
     homes: dict[str, list[str]] = {}
     for path in [
         CONF / "config.yaml",

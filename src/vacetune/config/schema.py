@@ -1,33 +1,34 @@
-"""From Hydra's config tree to typed objects, and back. Below this module there is no Hydra."""
+"""The config tree as typed objects."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
-from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, ValidationError, model_validator
+from pydantic import BeforeValidator, NonNegativeInt, ValidationError, model_validator
 
-from vacetune.cache.settings import Cache
+from vacetune.cache.settings import CacheConfig
 from vacetune.data.augment import Augmentation
 from vacetune.data.buckets import SizePolicy
 from vacetune.data.control import Control
-from vacetune.data.footage.settings import Bundling
 from vacetune.data.frames import FramePolicy
 from vacetune.data.letterbox import Letterbox
 from vacetune.data.sources.base import Source
+from vacetune.data.types import Clip
 from vacetune.errors import UserError
-from vacetune.evaluation.settings import Validation
-from vacetune.settings import Settings, UserPath, class_named, plugin_digests
+from vacetune.evaluation.settings import ValidationConfig
+from vacetune.settings import Mark, Settings, class_named, plugin_digests
 from vacetune.storage.files import digest
-from vacetune.training.settings import Checkpointing, Logger, Optim, Trainer
-from vacetune.wan.settings import Adapter, Memory, Model, Objective, Sampling
+from vacetune.training.settings import CheckpointConfig, Logger, OptimConfig, TrainerConfig, Wandb
+from vacetune.wan.settings import AdapterConfig, Full, Lora, MemoryConfig, ModelConfig, ObjectiveConfig, SamplingConfig
 
 Section = TypeVar("Section", bound=Settings)
 
 
-def _target_of(base: type[Settings]) -> Callable[[Any], Any]:
-    """Builds the class that `_target_` names. It must subclass `base`, so a stored config can call nothing else."""
+def _target_of(base: type[Settings], only: Sequence[type[Settings]] = ()) -> BeforeValidator:
+    """Builds the class that `_target_` names. It must subclass `base`, so a stored config can call nothing else.
+
+    `only` lists the classes that are allowed where users can't bring their own.
+    """
 
     def build(node: Any) -> Any:
         if isinstance(node, base):
@@ -38,34 +39,39 @@ def _target_of(base: type[Settings]) -> Callable[[Any], Any]:
             kind = class_named(str(node["_target_"]))
         except (ImportError, AttributeError, ValueError) as error:
             raise ValueError(f"{node['_target_']} can't be imported ({error}). Put its folder on PYTHONPATH.") from None
+        if only and kind not in only:
+            known = " or ".join(map(_path_of, only))
+            raise ValueError(
+                f"{node['_target_']} would be ignored, because this section takes no plug-ins. Use {known}."
+            )
         if not (isinstance(kind, type) and issubclass(kind, base)):
             raise ValueError(f"{node['_target_']} is not a subclass of {base.__name__}.")
         return kind.model_validate({key: value for key, value in node.items() if key != "_target_"})
 
-    return build
+    return BeforeValidator(build)
 
 
-class Run(Settings):
-    """Every setting of a training run."""
+class RunConfig(Settings):
+    """Every setting of a training run. `conf/config.yaml` explains each key."""
 
     seed: NonNegativeInt
-    data: Annotated[Source, BeforeValidator(_target_of(Source))]
-    control: Annotated[Control, BeforeValidator(_target_of(Control))]
-    frames: Annotated[FramePolicy, BeforeValidator(_target_of(FramePolicy))]
-    size: Annotated[SizePolicy, BeforeValidator(_target_of(SizePolicy))]
-    letterbox: Annotated[Letterbox, BeforeValidator(_target_of(Letterbox))]
-    augment: dict[str, Annotated[Augmentation, BeforeValidator(_target_of(Augmentation))]]
-    model: Annotated[Model, BeforeValidator(_target_of(Model))]
-    adapter: Annotated[Adapter, BeforeValidator(_target_of(Adapter))]
-    logger: Annotated[Logger, BeforeValidator(_target_of(Logger))]
-    objective: Objective
-    optim: Optim
-    trainer: Trainer
-    memory: Memory
-    cache: Cache
-    checkpoint: Checkpointing
-    validation: Validation
-    sampling: Sampling
+    data: Annotated[Source, _target_of(Source)]
+    control: Annotated[Control, _target_of(Control), Mark.FIXED_BY_TRAINING]
+    frames: Annotated[FramePolicy, _target_of(FramePolicy)]
+    size: Annotated[SizePolicy, _target_of(SizePolicy), Mark.FIXED_BY_TRAINING]
+    letterbox: Annotated[Letterbox, _target_of(Letterbox), Mark.FIXED_BY_TRAINING]
+    augment: dict[str, Annotated[Augmentation, _target_of(Augmentation)]]
+    model: Annotated[ModelConfig, _target_of(ModelConfig)]
+    adapter: Annotated[AdapterConfig, _target_of(AdapterConfig, only=(Lora, Full))]
+    logger: Annotated[Logger, _target_of(Logger, only=(Wandb, Logger)), Mark.OPERATIONAL]
+    objective: ObjectiveConfig
+    optim: OptimConfig
+    trainer: TrainerConfig
+    memory: MemoryConfig
+    cache: CacheConfig
+    checkpoint: Annotated[CheckpointConfig, Mark.OPERATIONAL]
+    validation: Annotated[ValidationConfig, Mark.OPERATIONAL]
+    sampling: Annotated[SamplingConfig, Mark.OPERATIONAL]
 
     @model_validator(mode="after")
     def _sections_fit_together(self) -> Self:
@@ -77,23 +83,48 @@ class Run(Settings):
             raise ValueError(f"checkpoint.best_by={metric} is never measured. Turn it on under `validation`.")
         return self
 
-    def with_batch_for(self, ranks: int) -> "Run":
-        """With the global batch written out. The model's own is rounded up to fit the ranks."""
+    def global_batch_size(self, world_size: int) -> int:
+        """The set one, which must divide among the ranks; or else the model's own, rounded up until it does."""
         size = self.trainer.batch_size
-        if size and size % ranks:
-            nearest = " or ".join(str(each) for each in (size // ranks * ranks, size // ranks * ranks + ranks) if each)
-            raise UserError(f"trainer.batch_size={size} doesn't divide among {ranks} ranks. Use {nearest}.")
-        size = size or -(-self.model.default_batch_size // ranks) * ranks
-        return self.replace(trainer=self.trainer.replace(batch_size=size))
+        if size and size % world_size:
+            below = size // world_size * world_size
+            nearest = " or ".join(str(each) for each in (below, below + world_size) if each)
+            raise UserError(f"trainer.batch_size={size} doesn't divide among {world_size} ranks. Use {nearest}.")
+        return size or -(-self.model.default_batch_size // world_size) * world_size
+
+    def settled(self, clips: Sequence[Clip], world_size: int, earlier: Mapping[str, Any] | None = None) -> Self:
+        """With the values that were left to us written out: the frame count, the batch and the schedule's lengths.
+
+        A run that exists, whose stored config is `earlier`, keeps its batch and schedule on any number of ranks.
+        """
+        frames = self.frames.replace(count=self.frames.count or self.frames.filled_count(clips, self.model.max_frames))
+        if earlier is None:
+            batch_size, optim = self.global_batch_size(world_size), self.optim.pinned_to(self.trainer.steps)
+        else:
+            batch_size = self.trainer.batch_size or earlier["trainer"]["batch_size"]
+            unset = [key for key in ("warmup_steps", "decay_steps") if getattr(self.optim, key) is None]
+            optim = self.optim.replace(**{key: earlier["optim"][key] for key in unset})
+        return self.replace(frames=frames, trainer=self.trainer.replace(batch_size=batch_size), optim=optim)
 
     def plugins(self) -> dict[str, str]:
-        """A digest of the code of each class that the user brought."""
+        """A digest of the code of each class that the user brought, by its name."""
         sections = [*(value for _, value in self if isinstance(value, Settings)), *self.augment.values()]
         return {type(each).__name__: digest(code) for each in sections if (code := plugin_digests(type(each)))}
 
-    def as_config(self) -> dict[str, Any]:
-        """The tree that builds this run again."""
-        return {name: _tree(value, bool(Run.model_fields[name].metadata) or name == "augment") for name, value in self}
+    def as_tree(self) -> dict[str, Any]:
+        """The JSON values from which `from_tree` builds this config again."""
+        fields = RunConfig.model_fields
+        targeted = {name for name in fields if any(isinstance(each, BeforeValidator) for each in fields[name].metadata)}
+        return {name: _tree(value, name in targeted or name == "augment") for name, value in self}
+
+    @classmethod
+    def from_tree(cls, tree: Mapping[str, Any]) -> Self:
+        """From a resolved Hydra tree or a stored one. The error names every mistake in it."""
+        model, size = dict(tree["model"]), tree["size"]
+        preset = model.pop("preset", {})
+        if "tier" in size and size["tier"] is None and size.get("long_side") is None:
+            size = size | preset.get("buckets", {})
+        return validated(cls, {**tree, "model": model, "size": size})
 
 
 def _tree(value: Any, targeted: bool) -> Any:
@@ -101,56 +132,15 @@ def _tree(value: Any, targeted: bool) -> Any:
         return {name: _tree(each, targeted) for name, each in value.items()}
     if not isinstance(value, Settings):
         return value
-    target = {"_target_": f"{type(value).__module__}.{type(value).__qualname__}"} if targeted else {}
-    return target | value.model_dump(mode="json")
+    return ({"_target_": _path_of(type(value))} if targeted else {}) | value.model_dump(mode="json")
 
 
-class Arguments(Settings):
-    """The keys that tell a command what to work on. They are no part of a run."""
-
-    resume: UserPath | None
-    run: UserPath | None
-    partner: UserPath | None
-    clips: PositiveInt | None
-    format: Literal["diffusers", "comfyui", "diffsynth", "merged"] | None
-    out: UserPath | None
-    variant: NonNegativeInt | None
-    rgb: UserPath | None
-    depth: UserPath | None
-    seg: UserPath | None
-    mask: UserPath | None
-    normal: UserPath | None
-    caption: str | None
-    bundle: Bundling
+def _path_of(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
 
 
-@dataclass(frozen=True)
-class Job:
-    """What a command is given."""
-
-    run: Run
-    arguments: Arguments
-    folder: Path
-    typed: frozenset[str] = frozenset()  # the keys on the command line
-    choices: Mapping[str, str] = field(default_factory=dict)
-    sweep: str | None = None
-
-
-def build(tree: Mapping[str, Any]) -> tuple[Run, Arguments]:
-    run = build_run({key: value for key, value in tree.items() if key not in Arguments.model_fields})
-    return run, _checked(Arguments, {key: tree[key] for key in Arguments.model_fields})
-
-
-def build_run(tree: Mapping[str, Any]) -> Run:
-    """Check a resolved config, and name every mistake in it."""
-    model, size = dict(tree["model"]), tree["size"]
-    preset = model.pop("preset", {})
-    if "tier" in size and size["tier"] is None and size.get("long_side") is None:
-        size = size | preset.get("buckets", {})
-    return _checked(Run, {**tree, "model": model, "size": size})
-
-
-def _checked(kind: type[Section], values: Mapping[str, Any]) -> Section:
+def validated(kind: type[Section], values: Mapping[str, Any]) -> Section:
+    """The section with those values, or a `UserError` with a line for each that is wrong."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:

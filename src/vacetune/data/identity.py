@@ -8,7 +8,7 @@ from vacetune.storage.files import digest, file_digest
 from vacetune.storage.memo import Memo
 
 DIGEST_VERSION = 2
-_VERSION_1_LANDMARK_SPACING = 32
+_VERSION_1_SEEK_SPACING = 32
 
 
 def contents_digest(clip: Clip) -> str:
@@ -28,6 +28,6 @@ def _version_1_digest(clip: Clip) -> str:
     """Version 1 also covered each video's seek landmarks, so they are found again at the spacing that it used."""
     details = dict(clip.details)
     for role in clip.seek_hints:
-        video = inspect_video(clip.files[role], landmark_spacing=_VERSION_1_LANDMARK_SPACING)
-        details[role] = details[role] | {"landmarks": video.landmarks}
+        video = inspect_video(clip.files[role], seek_spacing=_VERSION_1_SEEK_SPACING)
+        details[role] = details[role] | {"landmarks": video.seek_points}
     return contents_digest(replace(clip, details=details))

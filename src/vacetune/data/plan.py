@@ -15,7 +15,7 @@ from vacetune.randomness import generator
 
 
 @dataclass(frozen=True)
-class Draw:
+class PlannedSample:
     """One slot of one step's global batch."""
 
     recipe: Recipe
@@ -61,13 +61,13 @@ class Plan:
         ]
         self._recipe = lru_cache(maxsize=4096)(self._make_recipe)
 
-    def draws(self, step: int) -> list[Draw]:
+    def samples_of(self, step: int) -> list[PlannedSample]:
         bare = any(each.drops_references(generator(self.seed, step, name)) for name, each in self._dropouts)
         draws = []
         for slot, choice in enumerate(self._choices(step)):
             recipe = self._recipe(*choice)
             mute = any(each.drops_caption(generator(self.seed, step, slot, name)) for name, each in self._dropouts)
-            draws.append(Draw(recipe, "" if mute else recipe.caption, not bare))
+            draws.append(PlannedSample(recipe, "" if mute else recipe.caption, not bare))
         return draws
 
     def recipes(self, steps: range) -> list[Recipe]:

@@ -6,13 +6,14 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from vacetune.console import counted, tracked, warn
+from vacetune.console import counted, warn, with_progress
 from vacetune.data.identity import contents_digest
 from vacetune.data.sources.base import Source
 from vacetune.data.types import Clip, Entry
 from vacetune.errors import UserError
+from vacetune.settings import Mark
 from vacetune.storage.memo import Memo, stamp
-from vacetune.threads import ahead, cores
+from vacetune.threads import cores, prefetch_map
 
 # Raise it when a source's checks or its Clips change, so that remembered results are not used.
 SCAN_VERSION = 2
@@ -20,15 +21,15 @@ _CLIPS = TypeAdapter(list[Clip])
 
 
 @dataclass(frozen=True)
-class Finding:
+class ScanResult:
     entry: str
     clips: list[Clip] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
 
 
-def scan(source: Source, entries: Sequence[Entry], layers: frozenset[str], memo: Memo) -> list[Finding]:
+def scan(source: Source, entries: Sequence[Entry], layers: frozenset[str], memo: Memo) -> list[ScanResult]:
     """Decode each entry once, in parallel. An entry whose files are unchanged is not opened again."""
-    asked = [SCAN_VERSION, source.identity("root", "val_fraction", "on_error", "reference_frame"), sorted(layers)]
+    asked = [SCAN_VERSION, source.identity(*source.marked_keys(Mark.NOT_IN_SCAN)), sorted(layers)]
 
     def inspected(entry: Entry) -> Any:
         before = stamp(entry.files.values())
@@ -37,27 +38,27 @@ def scan(source: Source, entries: Sequence[Entry], layers: frozenset[str], memo:
             raise UserError(f"The files of {entry.id} changed while they were read. Start again when they are whole.")
         return _CLIPS.dump_python(clips, mode="json")
 
-    def examine(entry: Entry) -> Finding:
+    def examine(entry: Entry) -> ScanResult:
         question = [asked, entry.id, entry.episode, list(entry.files), entry.details]
         try:
             clips = memo.recall(question, entry.files.values(), lambda: inspected(entry))
         except UserError as error:
-            return Finding(entry.id, faults=str(error).splitlines())
-        return Finding(entry.id, _CLIPS.validate_python(clips))
+            return ScanResult(entry.id, faults=str(error).splitlines())
+        return ScanResult(entry.id, _CLIPS.validate_python(clips))
 
-    return list(tracked("Checking clips", ahead(examine, entries, cores()), len(entries)))
+    return list(with_progress("Checking clips", prefetch_map(examine, entries, cores()), len(entries)))
 
 
 def _fingerprinted(clip: Clip) -> Clip:
     return replace(clip, digest=contents_digest(clip), stamp=stamp(clip.paths))
 
 
-def usable_clips(source: Source, findings: Sequence[Finding]) -> tuple[list[Clip], dict[str, list[str]]]:
+def usable_clips(source: Source, scan_results: Sequence[ScanResult]) -> tuple[list[Clip], dict[str, list[str]]]:
     """The good clips, and the faults of each entry that was skipped."""
-    clips = [clip for finding in findings for clip in finding.clips]
-    skipped = {finding.entry: finding.faults for finding in findings if finding.faults}
+    clips = [clip for result in scan_results for clip in result.clips]
+    skipped = {result.entry: result.faults for result in scan_results if result.faults}
     faults = [fault for each in skipped.values() for fault in each]
-    tally = f"{len(skipped)} of {counted(len(findings), 'clip')} can't be used"
+    tally = f"{len(skipped)} of {counted(len(scan_results), 'clip')} can't be used"
     if skipped and (source.on_error == "fail" or not clips):
         advice = " Mend them, or go on without them with data.on_error=skip." if clips else ""
         raise UserError("\n".join([*faults, f"{tally}.{advice}"]))

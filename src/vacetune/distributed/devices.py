@@ -92,3 +92,13 @@ def device_name(device: "torch.device") -> str:
     import torch
 
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+
+def set_determinism(deterministic: bool) -> None:
+    """Have torch use only kernels that give the same bits each time, or lift that."""
+    import torch
+
+    # cuBLAS reads this when it starts, which is before any of our work on the GPU.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(deterministic)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

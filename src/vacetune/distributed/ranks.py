@@ -16,16 +16,16 @@ if TYPE_CHECKING:
 
 Item = TypeVar("Item")
 # A download or a cache fill can take days. A rank that dies closes its sockets, which ends the wait at once.
-_PATIENCE = timedelta(days=14)
+_CPU_GROUP_TIMEOUT = timedelta(days=14)
 
 
 @dataclass(frozen=True)
 class Ranks:
-    index: int = 0
-    count: int = 1
-    local_index: int = 0
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
     device_name: str = "cpu"
-    patient_group: Any = None  # gloo, for everything but gradients and weights
+    cpu_group: Any = None  # gloo, for everything but gradients and weights
 
     @property
     def device(self) -> "torch.device":
@@ -34,31 +34,35 @@ class Ranks:
         return torch.device(self.device_name)
 
     @property
-    def is_first(self) -> bool:
-        return self.index == 0
+    def is_main(self) -> bool:
+        return self.rank == 0
 
-    def share(self, items: Sequence[Item]) -> Sequence[Item]:
-        return items[self.index :: self.count]
+    def shard(self, items: Sequence[Item]) -> Sequence[Item]:
+        return items[self.rank :: self.world_size]
 
-    def even_share(self, items: Sequence[Item]) -> list[Item]:
+    def padded_shard(self, items: Sequence[Item]) -> list[Item]:
         """As `share`, but filled up with repeats: a sharded model needs the same number of passes from every rank."""
         return [
             items[place % len(items)]
-            for place in range(self.index, -(-len(items) // self.count) * self.count, self.count)
+            for place in range(self.rank, -(-len(items) // self.world_size) * self.world_size, self.world_size)
         ]
 
     def gather(self, value: Item) -> list[Item]:
-        if self.count == 1:
+        if self.world_size == 1:
             return [value]
         import torch.distributed
 
-        values: list[Any] = [None] * self.count
-        torch.distributed.all_gather_object(values, value, self.patient_group)
+        values: list[Any] = [None] * self.world_size
+        torch.distributed.all_gather_object(values, value, self.cpu_group)
         return values
 
-    def each(self, work: Callable[[], Item]) -> list[Item]:
+    def barrier(self) -> None:
+        """Wait until every rank has come this far."""
+        self.gather(None)
+
+    def run_on_all(self, work: Callable[[], Item]) -> list[Item]:
         """Run `work` on every rank and wait for all. A mistake or a disk error on one is raised on all."""
-        if self.count == 1:
+        if self.world_size == 1:
             return [work()]
         try:
             outcome: tuple[Any, Exception | None] = work(), None
@@ -69,17 +73,17 @@ class Ranks:
             raise failure
         return [result for result, _ in outcomes]
 
-    def first(self, work: Callable[[], Item]) -> Item:
+    def run_on_first(self, work: Callable[[], Item]) -> Item:
         """Run `work` on the first rank, and give its result to all."""
-        results: list[Any] = self.each(lambda: work() if self.is_first else None)
+        results: list[Any] = self.run_on_all(lambda: work() if self.is_main else None)
         return results[0]
 
     def require_shared(self, folder: Path, key: str) -> None:
-        if self.count == 1:
+        if self.world_size == 1:
             return
-        token = folder / self.first(lambda: _leave_token(folder))
+        token = folder / self.run_on_first(lambda: _leave_token(folder))
         seen = self.gather(token.exists())
-        self.first(token.unlink)
+        self.run_on_first(token.unlink)
         if not all(seen):
             raise UserError(f"Rank {seen.index(False)} doesn't see rank 0's files. Put {key} on a shared filesystem.")
 
@@ -114,13 +118,13 @@ def _connect(timeout: timedelta, device_type: str) -> Ranks:
             f"{launcher.world_size()} processes were launched, but Accelerate joined {state.num_processes}. "
             "Start them with `accelerate launch --multi_gpu` or torchrun."
         )
-    group = torch.distributed.new_group(backend="gloo", timeout=_PATIENCE) if state.num_processes > 1 else None
+    group = torch.distributed.new_group(backend="gloo", timeout=_CPU_GROUP_TIMEOUT) if state.num_processes > 1 else None
     # Accelerate calls the CPU `cpu:0`, which safetensors rejects.
     device = "cpu" if device_type == "cpu" else f"cuda:{torch.cuda.current_device()}"
     ranks = Ranks(state.process_index, state.num_processes, state.local_process_index, device, group)
     if device_type == "cuda":
-        ranks.each(lambda: devices.prepare_card(ranks.device.index))
-        if ranks.count > 1:
+        ranks.run_on_all(lambda: devices.prepare_card(ranks.device.index))
+        if ranks.world_size > 1:
             _require_a_card_each(ranks)
             _start_nccl(ranks)
             devices.prepare_card(ranks.device.index)
@@ -132,9 +136,9 @@ def _require_a_card_each(ranks: Ranks) -> None:
 
     card = torch.cuda.get_device_properties(ranks.device)
     cards = ranks.gather((socket.gethostname(), str(card.uuid), ranks.device.index))
-    if len(set(cards)) < ranks.count:
+    if len(set(cards)) < ranks.world_size:
         raise UserError(
-            f"{ranks.count} ranks were started on {len(set(cards))} GPU(s), and NCCL needs one for each. "
+            f"{ranks.world_size} ranks were started on {len(set(cards))} GPU(s), and NCCL needs one for each. "
             "Start fewer processes, or check CUDA_VISIBLE_DEVICES."
         )
 
@@ -144,16 +148,16 @@ def _start_nccl(ranks: Ranks) -> None:
     import torch
 
     part = torch.zeros(2**20, device=ranks.device)
-    whole = part.repeat(ranks.count)
+    whole = part.repeat(ranks.world_size)
     torch.distributed.all_reduce(whole)
-    torch.distributed.all_gather(list(whole.chunk(ranks.count)), part)
-    torch.distributed.reduce_scatter(part, list(whole.chunk(ranks.count)))
+    torch.distributed.all_gather(list(whole.chunk(ranks.world_size)), part)
+    torch.distributed.reduce_scatter(part, list(whole.chunk(ranks.world_size)))
     torch.cuda.synchronize(ranks.device)
 
 
 def leave() -> None:
-    if _joined and (ranks := _joined.pop()).count > 1:
+    if _joined and (ranks := _joined.pop()).world_size > 1:
         import torch.distributed
 
-        ranks.gather(None)
+        ranks.barrier()
         torch.distributed.destroy_process_group()

@@ -9,7 +9,7 @@ from vacetune.data.types import Clip
 
 
 @dataclass(frozen=True)
-class Probe:
+class ValidationCase:
     recipe: Recipe
     swapped: dict[str, Recipe]  # by the name of the gain that each measures
 
@@ -18,12 +18,12 @@ class Probe:
         return [self.recipe, *self.swapped.values()]
 
 
-def probes_for(dataset: PlateDataset, clips: Sequence[Clip], donors: Sequence[Clip]) -> list[Probe]:
+def validation_cases(dataset: PlateDataset, clips: Sequence[Clip], donors: Sequence[Clip]) -> list[ValidationCase]:
     """With no `donors`, control gain is not measured."""
-    return [_probe(dataset, clip, donors) for clip in clips]
+    return [_case(dataset, clip, donors) for clip in clips]
 
 
-def _probe(dataset: PlateDataset, clip: Clip, donors: Sequence[Clip]) -> Probe:
+def _case(dataset: PlateDataset, clip: Clip, donors: Sequence[Clip]) -> ValidationCase:
     recipe, swapped = dataset.plain_recipe(clip), {}
     place = next((index for index, donor in enumerate(donors) if donor.id == clip.id), 0)
     # Another episode if there is one, because windows of the same episode look alike.
@@ -35,6 +35,6 @@ def _probe(dataset: PlateDataset, clip: Clip, donors: Sequence[Clip]) -> Probe:
         swapped |= {f"control_gain_{name}": replace(recipe, swap=(name, donor)) for name in dataset.control.channels}
     if recipe.shape.references:
         plain = (dataset.plain_recipe(other, recipe.view.size) for other in others)
-        if lender := next((each for each in plain if each.shape.references), None):
-            swapped["control_gain_reference"] = replace(recipe, swap=("reference", lender))
-    return Probe(recipe, swapped)
+        if reference_donor := next((each for each in plain if each.shape.references), None):
+            swapped["control_gain_reference"] = replace(recipe, swap=("reference", reference_donor))
+    return ValidationCase(recipe, swapped)

@@ -20,16 +20,23 @@ def first_and_last(rows: Rows) -> dict[str, tuple[float, float]]:
 
 
 def write_run_report(
-    folder: Path, summary: str, rows: Rows, config: Mapping[str, Any], evaluation: Mapping[str, Any] | None = None
+    folder: Path,
+    stages: Sequence[Path],
+    summary: str,
+    rows: Rows,
+    config: Mapping[str, Any],
+    evaluation: Mapping[str, Any] | None = None,
 ) -> Path:
-    """Compares the first and last validation, or, given an evaluation, the base model and the adapter."""
+    """Compares the first and last validation, or, given an evaluation, the base model and the adapter.
+
+    `stages` are the folders of sample videos under `folder`, in order. The first and the last are shown.
+    """
     if evaluation:
         scores = {name: (value, evaluation["adapter"].get(name)) for name, value in evaluation["base"].items()}
-        stages = [folder / "samples" / "base", folder / "samples" / "adapter"]
     else:
-        scores, stages = first_and_last(rows), sorted((folder / "samples").glob("step-*"))
+        scores = first_and_last(rows)
     videos: dict[str, list[tuple[str, str]]] = {}
-    for stage in dict.fromkeys(stages[:1] + stages[-1:]):
+    for stage in dict.fromkeys([*stages[:1], *stages[-1:]]):
         for path in sorted(stage.glob("[0-9]*.mp4")):
             videos.setdefault(path.stem, []).append((stage.name, path.relative_to(folder).as_posix()))
     return write_report(

@@ -8,55 +8,61 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from vacetune.cache.encodings import Encodings
+from vacetune.cache.encodings import EncodingCache
 from vacetune.console import progress
+from vacetune.data.dataset import PlateDataset
 from vacetune.data.media.panels import labelled_rows, views_of
 from vacetune.data.media.video_writer import write_video
 from vacetune.data.recipe import Recipe
 from vacetune.distributed.ranks import Ranks
-from vacetune.evaluation.cases import Probe
+from vacetune.evaluation.cases import ValidationCase
 from vacetune.evaluation.metrics import Scores, video_scores
 from vacetune.wan.batch import Batch, Latents, Sample
 from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.encoders import VideoEncoder
-from vacetune.wan.objective import levels_of, squared_errors, weighted_mean
+from vacetune.wan.objective import squared_errors, timestep_indices_of, weighted_mean
 from vacetune.wan.sampling import Condition, generate
-from vacetune.wan.settings import Model, Sampling
+from vacetune.wan.settings import ModelConfig, SamplingConfig
 
 _BANDS = ("loss_high_noise", "loss_mid_noise", "loss_low_noise")
 _VIDEO_LOSS = "loss without the reference frames"
 MIN_PANEL_WIDTH, MAX_PANEL_WIDTH = 288, 832
 
 
-def condition_of(recipe: Recipe, encodings: Encodings, sampling: Sampling) -> Condition:
+def condition_of(recipe: Recipe, encodings: EncodingCache, sampling: SamplingConfig) -> Condition:
     texts = map(encodings.caption, sampling.captions(recipe.caption))
     return Condition(Latents(**encodings.parts(recipe)), *texts)
 
 
 @dataclass(frozen=True)
 class Scorer:
-    model: Model
-    encodings: Encodings
+    """Measures held-out loss, and generates and scores samples. All ranks call its methods, and share the clips."""
+
+    model: ModelConfig
+    dataset: PlateDataset
+    encodings: EncodingCache
     vae: VideoEncoder
-    sampling: Sampling
+    sampling: SamplingConfig
     ranks: Ranks
-    level_count: int
+    timestep_count: int
     micro_batch_size: int
 
     @property
-    def levels(self) -> list[int]:
-        every = levels_of(self.model)
-        return [every[(2 * index + 1) * len(every) // (2 * self.level_count)] for index in range(self.level_count)]
+    def timestep_indices(self) -> list[int]:
+        every = timestep_indices_of(self.model)
+        return [
+            every[(2 * index + 1) * len(every) // (2 * self.timestep_count)] for index in range(self.timestep_count)
+        ]
 
-    def losses(self, denoiser: Denoiser, probes: Sequence[Probe], with_gains: bool) -> dict[str, Scores]:
+    def losses(self, denoiser: Denoiser, cases: Sequence[ValidationCase], with_gains: bool) -> dict[str, Scores]:
         """By clip id. A swapped recipe gets the same noise as its clip, so that their difference is the swap's."""
-        work = [(probe.recipe.clip.id, "", probe.recipe) for probe in probes]
-        work += [(probe.recipe.clip.id, *item) for probe in probes for item in probe.swapped.items() if with_gains]
-        own = self.ranks.even_share(work)
-        passes = len(own) * -(-self.level_count // self.micro_batch_size)
+        work = [(case.recipe.clip.id, "", case.recipe) for case in cases]
+        work += [(case.recipe.clip.id, *item) for case in cases for item in case.swapped.items() if with_gains]
+        own = self.ranks.padded_shard(work)
+        passes = len(own) * -(-self.timestep_count // self.micro_batch_size)
         with progress("Validation loss", passes, announce=True) as advance:
             mine = {(id, name): self._losses(denoiser, recipe, advance) for id, name, recipe in own}
-        found = {key: scores for share in self.ranks.gather(mine) for key, scores in share.items()}
+        found = {key: scores for shard in self.ranks.gather(mine) for key, scores in shard.items()}
         clips = {id: found[id, ""] for id, name, _ in work if not name}
         for id, name, _ in work:
             if name:
@@ -66,32 +72,36 @@ class Scorer:
         return {id: {name: value for name, value in each.items() if name != _VIDEO_LOSS} for id, each in clips.items()}
 
     def samples(
-        self, denoiser_of: Callable[[Model], Denoiser], recipes: Sequence[Recipe], folder: Path
+        self, denoiser_of: Callable[[ModelConfig], Denoiser], recipes: Sequence[Recipe], folder: Path
     ) -> dict[str, Scores]:
         """Write a labelled video for each recipe, and score it. By clip id."""
-        numbers = self.ranks.even_share(range(len(recipes)))
+        numbers = self.ranks.padded_shard(range(len(recipes)))
         conditions = [condition_of(recipes[number], self.encodings, self.sampling) for number in numbers]
         with progress("Validation samples", len(conditions) * self.sampling.steps, announce=True) as advance:
             latents = generate(self.model, denoiser_of, conditions, self.sampling, self.ranks.device, advance)
 
         def finish() -> dict[str, Scores]:
-            own = zip(self.ranks.share(range(len(recipes))), latents, strict=False)
+            own = zip(self.ranks.shard(range(len(recipes))), latents, strict=False)
             return {
-                recipes[n].clip.id: self._shown(recipes[n], each, folder / _file_name(n, recipes[n])) for n, each in own
+                recipes[n].clip.id: self._write_and_score(recipes[n], each, folder / _file_name(n, recipes[n]))
+                for n, each in own
             }
 
-        found = {id: scores for share in self.ranks.each(finish) for id, scores in share.items()}
-        self.encodings.rest()
+        found = {id: scores for shard in self.ranks.run_on_all(finish) for id, scores in shard.items()}
+        self.encodings.release_vae()
         return {recipe.clip.id: found[recipe.clip.id] for recipe in recipes}
 
     @torch.no_grad()
     def _losses(self, denoiser: Denoiser, recipe: Recipe, on_pass: Callable[[str], None]) -> Scores:
-        latents, text, levels = (
+        latents, text, timestep_indices = (
             Latents(**self.encodings.parts(recipe)),
             self.encodings.caption(recipe.caption),
-            self.levels,
+            self.timestep_indices,
         )
-        samples = [Sample(latents, text, level, ("validation", recipe.clip.id, level)) for level in levels]
+        samples = [
+            Sample(latents, text, timestep_index, ("validation", recipe.clip.id, timestep_index))
+            for timestep_index in timestep_indices
+        ]
         batches = (
             Batch.of(samples[at : at + self.micro_batch_size]) for at in range(0, len(samples), self.micro_batch_size)
         )
@@ -100,17 +110,17 @@ class Scorer:
             by_batch.append(squared_errors(denoiser, batch.to(self.ranks.device)).cpu())
             on_pass("")
         errors = torch.cat(by_batch)
-        by_level = weighted_mean(errors, latents.loss_weights(1.0))
-        scores, bands = {"loss": by_level.mean()}, torch.tensor(levels) * len(_BANDS) // 1000
-        scores |= {name: by_level[bands == band].mean() for band, name in enumerate(_BANDS) if band in bands}
+        by_timestep = weighted_mean(errors, latents.loss_weights(1.0))
+        scores, bands = {"loss": by_timestep.mean()}, torch.tensor(timestep_indices) * len(_BANDS) // 1000
+        scores |= {name: by_timestep[bands == band].mean() for band, name in enumerate(_BANDS) if band in bands}
         scores[_VIDEO_LOSS] = weighted_mean(errors, torch.add(*latents.regions())).mean()
         if latents.foreground is not None:
             regions = zip(("loss_foreground", "loss_background"), latents.regions(), strict=True)
             scores |= {name: weighted_mean(errors, region).mean() for name, region in regions if region.any()}
         return {name: value.item() for name, value in scores.items()}
 
-    def _shown(self, recipe: Recipe, latents: Tensor, path: Path) -> Scores:
-        plates, real = self.encodings.dataset[recipe], slice(recipe.real_frames)
+    def _write_and_score(self, recipe: Recipe, latents: Tensor, path: Path) -> Scores:
+        plates, real = self.dataset[recipe], slice(recipe.real_frames)
         assert plates.target is not None
         generated, views = self.vae.decode(latents), views_of(plates)
         shown = {name: views[name] for name in ("control", "reference", "target") if name in views} | {
@@ -120,7 +130,7 @@ class Scorer:
         write_video(
             path,
             labelled_rows(shown, range(recipe.real_frames), width),
-            self.encodings.dataset.frames.rate(recipe.clip),
+            self.dataset.frames.rate(recipe.clip),
         )
         return video_scores(
             generated[real], plates.target[real], None if plates.fg_mask is None else plates.fg_mask[real]

@@ -5,7 +5,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from vacetune.settings import Settings
 
 
-class Validation(Settings):
+class ValidationConfig(Settings):
     every: NonNegativeInt
     clips: PositiveInt | None
     levels: PositiveInt

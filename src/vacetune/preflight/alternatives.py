@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from vacetune.distributed.devices import set_determinism
 from vacetune.preflight.timing import warm_seconds_of
 from vacetune.training.model_setup import Layout
-from vacetune.training.state import set_determinism
 from vacetune.wan.block import Block
 from vacetune.wan.kernel_choice import AttentionJob
 from vacetune.wan.loading import empty_denoiser
 from vacetune.wan.settings import TEXT_TOKENS, Attention
-from vacetune.wan.weights import Weights, fill
+from vacetune.wan.weights import Weights, load_weights
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def other_compile_setting(layout: Layout, weights: Weights, is_compiled: bool) -
     job, denoiser = layout.attention_job, empty_denoiser(weights)
     block = denoiser.blocks[0]
     assert isinstance(block, Block)
-    fill(block, {name: weights[f"blocks.0.{name}"] for name in block.state_dict()}, job.device, job.dtype)
+    load_weights(block, {name: weights[f"blocks.0.{name}"] for name in block.state_dict()}, job.device, job.dtype)
     block.kernels, block.recompute = layout.kernels, layout.recomputation.modes(len(denoiser.all_blocks))[0]
     x, text, _ = job.inputs(TEXT_TOKENS)
     time, rope = x.new_zeros(1, 6, denoiser.width), torch.ones(job.tokens, 1, job.head_width // 2, 2, device=job.device)

@@ -2,11 +2,20 @@
 
 import shutil
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from vacetune.wan.memory import GB
+from huggingface_hub.constants import HF_HUB_CACHE
+
+from vacetune.cache.size import entry_bytes
+from vacetune.config.schema import RunConfig
+from vacetune.data.recipe import Recipe
+from vacetune.wan.memory import GB, Footprint
+from vacetune.wan.weights import Weights
+
+# The most that the published files take for one weight: fp32, or two experts in bf16.
+_DOWNLOAD_BYTES_FOR_A_WEIGHT = {"denoiser": 4, "vae": 4, "text_encoder": 2}
 
 
 class DiskNeed(NamedTuple):
@@ -31,3 +40,21 @@ def shortfalls(needs: Sequence[DiskNeed]) -> Iterator[str]:
                 f"{' and '.join(need.what for _, need in together)}. "
                 f"Free some space, or set {' or '.join(need.setting for _, need in together)}."
             )
+
+
+def disk_needs(
+    config: RunConfig, run_dir: Path, downloads: Mapping[str, Weights], recipes: Sequence[Recipe], footprint: Footprint
+) -> list[DiskNeed]:
+    """`downloads` are the parts of the model that are not on the disk yet, and `recipes` those that will be cached."""
+    download = sum(_DOWNLOAD_BYTES_FOR_A_WEIGHT[part] * weights.count for part, weights in downloads.items())
+    cache = sum(entry_bytes(recipe, footprint.storage.dtype.itemsize) for recipe in recipes)
+    cached = sum(path.stat().st_size for path in config.cache.dir.glob("entries/*/*.safetensors"))
+    # A new checkpoint is written before an old one goes. Each holds the weights and two moments.
+    saving = config.checkpoint
+    saved = -(-config.trainer.steps // saving.every) if saving.every else 1
+    checkpoints = min(saved, saving.keep + 1) + bool(saving.best_by and config.validation.every)
+    return [
+        DiskNeed("weights", "HF_HOME", Path(HF_HUB_CACHE), download),
+        DiskNeed("cache", "cache.dir", config.cache.dir, cache, cached),
+        DiskNeed("checkpoints", "hydra.run.dir", run_dir, (3 * checkpoints + 1) * footprint.trainable_bytes),
+    ]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vacetune.data.types import Plates, Shape
 from vacetune.preflight.timing import seconds_of
-from vacetune.training.state import State
+from vacetune.training.state import TrainState
 from vacetune.training.step import train_step
 from vacetune.wan.batch import Batch, Latents, Sample
 from vacetune.wan.denoiser import Denoiser
@@ -38,7 +38,7 @@ def random_batch(denoiser: Denoiser, shape: Shape, seed: int, samples: int = 1) 
     return Batch.of([Sample(parts, text, 100 + seed * 170 % 800, (seed,))] * samples)
 
 
-def time_steps(state: State, batch: Batch) -> Steps:
+def time_steps(state: TrainState, batch: Batch) -> Steps:
     """Collective. `state` has a learning rate of 0, so that each step must give the gradients of the first."""
     checksums: list[Tensor] = []
 

@@ -48,5 +48,5 @@ def hardware(ranks: Ranks) -> dict[str, Any]:
         "cuda": torch.version.cuda if on_gpu else None,
         "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
         "threads": torch.get_num_threads(),
-        "ranks": ranks.count,
+        "ranks": ranks.world_size,
     }

@@ -1,26 +1,106 @@
-"""Finding the run that a path names."""
+"""Where everything lies in a run's folder. No other module spells these names."""
 
+import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from vacetune.errors import UserError
-from vacetune.runs.record import Record
+from vacetune.runs.metrics_file import MetricsFile
+from vacetune.runs.record import RunRecord
 
 
-def jobs_in(folder: Path) -> list[Path]:
-    return sorted(path.parent for path in folder.glob("*/run.json"))
+@dataclass(frozen=True)
+class RunFolder:
+    """The folder of one training run. It need not exist yet."""
 
+    path: Path
 
-def locate(path: Path) -> tuple[Path, Record]:
-    """The folder and record of a run, given it, a file or checkpoint in it, or a sweep over a model's two experts."""
-    if path.name in ("adapter.safetensors", "run.json", "best") and (path.parent / "run.json").exists():
-        path = path.parent
-    elif path.parent.name in ("checkpoints", "best") and (path.parents[1] / "run.json").exists():
-        path = path.parents[1]
-    elif not (path / "run.json").exists() and (jobs := jobs_in(path)):
-        if len(jobs) != 2 or {Record.read(job).config["model"].get("expert") for job in jobs} != {"high", "low"}:
+    @classmethod
+    def locate(cls, path: Path) -> "RunFolder":
+        """The run that `path` names: its folder, a result or checkpoint in it, or a sweep over two experts."""
+        parent, grandparent = cls(path.parent), cls(path.parent.parent)
+        if path in (parent.adapter_file, parent.record_file, parent.best_dir) and parent.has_record:
+            return parent
+        if grandparent.holds_checkpoint(path) and grandparent.has_record:
+            return grandparent
+        if cls(path).has_record or not (jobs := cls.jobs_in(path)):
+            return cls(path)
+        if len(jobs) != 2 or {job.read_record().expert for job in jobs} != {"high", "low"}:
             raise UserError(
-                f"{path} holds several runs: {', '.join(job.name for job in jobs[:10])}. Name one of them.\n"
+                f"{path} holds several runs: {', '.join(job.path.name for job in jobs[:10])}. Name one of them.\n"
                 f"To continue a sweep, give its command again with hydra.sweep.dir={path}."
             )
-        path = jobs[0]
-    return path, Record.read(path)
+        return jobs[0]
+
+    @classmethod
+    def jobs_in(cls, sweep_dir: Path) -> list["RunFolder"]:
+        return [job for job in map(cls, sorted(sweep_dir.glob("*/"))) if job.has_record]
+
+    @property
+    def record_file(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def adapter_file(self) -> Path:
+        """It exists only while the run is finished."""
+        return self.path / "adapter.safetensors"
+
+    @property
+    def metrics(self) -> MetricsFile:
+        return MetricsFile(self.path / "metrics.jsonl")
+
+    @property
+    def checkpoints_dir(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def best_dir(self) -> Path:
+        return self.path / "best"
+
+    @property
+    def samples_dir(self) -> Path:
+        return self.path / "samples"
+
+    @property
+    def report_file(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def lock_file(self) -> Path:
+        return self.path / ".lock"
+
+    @property
+    def has_record(self) -> bool:
+        return self.record_file.is_file()
+
+    def read_record(self) -> RunRecord:
+        if not self.has_record:
+            raise UserError(
+                f"{self.path} is not a run folder: it has no {self.record_file.name}. "
+                "Give the folder that `train` printed."
+            )
+        return RunRecord.read(self.record_file)
+
+    def write_record(self, record: RunRecord) -> None:
+        record.write(self.record_file)
+
+    def earlier_adapter_file(self, step: int) -> Path:
+        """Where the adapter of a finished run goes when the run is trained further."""
+        return self.path / f"adapter-step-{step:06}.safetensors"
+
+    def holds_checkpoint(self, path: Path) -> bool:
+        return path.parent in (self.checkpoints_dir, self.best_dir)
+
+
+def step_dir(parent: Path, step: int) -> Path:
+    """The folder of one step's checkpoint or samples."""
+    return parent / f"step-{step:06}"
+
+
+def step_dirs(parent: Path) -> list[Path]:
+    """Those that exist, oldest first."""
+    return sorted((path for path in parent.glob("step-*") if re.fullmatch(r"step-\d+", path.name)), key=step_of)
+
+
+def step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("step-"))

@@ -13,8 +13,10 @@ Row = dict[str, Any]
 
 
 class MetricsFile:
-    def __init__(self, run: Path) -> None:
-        self.path = run / "metrics.jsonl"
+    """One JSON object a line, each with its `step`. A value that is not finite is written as null."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
 
     def rows(self) -> list[Row]:
         rows = []

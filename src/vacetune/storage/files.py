@@ -16,7 +16,7 @@ from vacetune.errors import UserError
 MAX_TEXT_BYTES = 2**20
 
 
-def visible(folder: Path) -> list[Path]:
+def visible_entries(folder: Path) -> list[Path]:
     """A folder's entries in natural order, without hidden files and archive litter."""
     entries = (path for path in folder.iterdir() if not path.name.startswith(".") and path.name != "__MACOSX")
     return natsorted(entries, key=lambda path: (path.name, [ord(letter) for letter in path.name]), alg=ns.IGNORECASE)
@@ -28,14 +28,16 @@ def folders_under(root: Path, _ancestors: frozenset[Path] = frozenset()) -> Iter
     if real in _ancestors:
         return
     yield root
-    for path in visible(root):
+    for path in visible_entries(root):
         if path.is_dir():
             yield from folders_under(path, _ancestors | {real})
 
 
 def files_by_name(folder: Path) -> dict[str, Path]:
     """A folder's files under their lower-case names. Of two that differ only in case, the lower-case one wins."""
-    paths = sorted((path for path in visible(folder) if not path.is_dir()), key=lambda path: path.name.islower())
+    paths = sorted(
+        (path for path in visible_entries(folder) if not path.is_dir()), key=lambda path: path.name.islower()
+    )
     return {path.name.lower(): path for path in paths}
 
 
@@ -90,7 +92,7 @@ def scratch_beside(path: Path) -> Path:
 
 
 @contextmanager
-def published(path: Path, durable: bool = True) -> Iterator[Path]:
+def atomic_write(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` only if the block succeeds."""
     scratch = scratch_beside(path)
     try:
@@ -105,7 +107,7 @@ def published(path: Path, durable: bool = True) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str, durable: bool = True) -> None:
-    with published(path, durable) as scratch:
+    with atomic_write(path, durable) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 

@@ -20,8 +20,11 @@ ADDED_KEYS: Mapping[str, Any] = {
     "model.vae_path": None,
     "model.tokenizer_path": None,
 }
-# The former `_target_` of each class that has moved, and its present one. Users' YAML files may hold the former too.
-MOVED_CLASSES: Mapping[str, str] = {}
+# The first path of each class that stored runs know by name and that has been moved or renamed, and its present one.
+MOVED_CLASSES: Mapping[str, str] = {
+    "vacetune.wan.settings.Model": "vacetune.wan.settings.ModelConfig",
+    "vacetune.wan.settings.Memory": "vacetune.wan.settings.MemoryConfig",
+}
 
 
 def migrate_record(stored: Mapping[str, Any], path: Path) -> dict[str, Any]:
@@ -53,6 +56,10 @@ def migrate_config(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 def present_target(target: str) -> str:
     return MOVED_CLASSES.get(target, target)
+
+
+def first_target(target: str) -> str:
+    return next((first for first, present in MOVED_CLASSES.items() if present == target), target)
 
 
 def _with_present_targets(node: Any) -> Any:

@@ -16,18 +16,18 @@ from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
 from vacetune.storage.files import digest, file_digest, flush, read_json, require_version, write_json
 from vacetune.storage.tensors import save_tensors
-from vacetune.training.state import State
+from vacetune.training.state import TrainState
 
 CHECKPOINT_VERSION = 1
 MANIFEST = "manifest.json"
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-class Damaged(UserError):
+class DamagedCheckpoint(UserError):
     """A checkpoint that is not as it was written."""
 
 
-def save(state: State, folder: Path, scratch_in: Path, notes: Mapping[str, Any]) -> None:
+def save(state: TrainState, folder: Path, scratch_in: Path, notes: Mapping[str, Any]) -> None:
     """Collective. `folder` appears whole, flushed to the disk, or not at all."""
     ranks, weights = state.ranks, {name: weight.detach() for name, weight in state.trainable.items()}
     moments = {
@@ -37,7 +37,7 @@ def save(state: State, folder: Path, scratch_in: Path, notes: Mapping[str, Any])
     }
 
     # A new name each time: on a network filesystem, another machine may still take an old one for its renamed folder.
-    scratch = scratch_in / ranks.first(lambda: f".saving-{uuid.uuid4().hex}")
+    scratch = scratch_in / ranks.run_on_first(lambda: f".saving-{uuid.uuid4().hex}")
 
     def clear_the_way() -> None:
         for left_over in scratch_in.glob(".saving-*"):
@@ -61,16 +61,16 @@ def save(state: State, folder: Path, scratch_in: Path, notes: Mapping[str, Any])
         return {path.name: file_digest(path) for path in paths}
 
     try:
-        ranks.first(clear_the_way)
+        ranks.run_on_first(clear_the_way)
         if state.trainable_is_sharded:
             _save_shards(weights | moments, scratch, ranks)
         else:
-            ranks.first(write_whole)
+            ranks.run_on_first(write_whole)
         # Each rank is sure to see at least the file that it wrote.
         seen = {path for paths in ranks.gather(list(scratch.glob("*.safetensors"))) for path in paths}
-        shares = ranks.each(lambda: checksums_of(ranks.share(sorted(seen))))
+        shares = ranks.run_on_all(lambda: checksums_of(ranks.shard(sorted(seen))))
         checksums = {name: value for share in shares for name, value in share.items()}
-        ranks.first(lambda: publish(checksums))
+        ranks.run_on_first(lambda: publish(checksums))
     except OSError as error:
         shutil.rmtree(scratch, ignore_errors=True)
         raise UserError(
@@ -85,17 +85,17 @@ def verified(folder: Path) -> dict[str, Any]:
         manifest = read_json(folder / MANIFEST)
         version, checksum = manifest.pop("format_version"), manifest.pop("checksum")
     except (UserError, KeyError, TypeError, AttributeError):
-        raise Damaged(f"{folder} is damaged: its {MANIFEST} is missing or can't be read.") from None
+        raise DamagedCheckpoint(f"{folder} is damaged: its {MANIFEST} is missing or can't be read.") from None
     require_version(folder, version, CHECKPOINT_VERSION)
     if checksum != digest(manifest):
-        raise Damaged(f"{folder} is damaged: its {MANIFEST} fails its checksum.")
+        raise DamagedCheckpoint(f"{folder} is damaged: its {MANIFEST} fails its checksum.")
     for name, expected in manifest["files"].items():
         if not (folder / name).is_file() or file_digest(folder / name) != expected:
-            raise Damaged(f"{folder} is damaged: {name} is missing or fails its checksum.")
+            raise DamagedCheckpoint(f"{folder} is damaged: {name} is missing or fails its checksum.")
     return manifest
 
 
-def restore(state: State, folder: Path, step: int) -> None:
+def restore(state: TrainState, folder: Path, step: int) -> None:
     """Collective. The checkpoint may come from any number of ranks, sharded or not."""
     tensors: dict[str, Tensor] = {}
     for name, weight in state.trainable.items():
@@ -128,7 +128,7 @@ def _save_shards(tensors: dict[str, Tensor], folder: Path, ranks: Ranks) -> None
     # This writer uses safetensors. The default one pickles its metadata.
     writer = dcp.HuggingFaceStorageWriter(os.fspath(folder), save_distributed=True)
     try:
-        dcp.save(tensors, storage_writer=writer, process_group=ranks.patient_group)
+        dcp.save(tensors, storage_writer=writer, process_group=ranks.cpu_group)
     except dcp.CheckpointException as failure:
         raise OSError(None, str(next(iter(failure.failures.values()))[0])) from None
 

@@ -1,6 +1,5 @@
 """The checkpoints of a run: when to save, which to keep, and which to continue from."""
 
-import re
 import shutil
 import uuid
 from collections.abc import Mapping
@@ -10,56 +9,53 @@ from pathlib import Path
 
 from vacetune.console import warn
 from vacetune.errors import UserError
+from vacetune.runs.folder import RunFolder, step_dir, step_dirs, step_of
 from vacetune.storage.files import read_json
 from vacetune.training import checkpoint_io
-from vacetune.training.settings import Checkpointing
-from vacetune.training.state import State
-
-
-def saved_in(folder: Path) -> list[Path]:
-    """Oldest first."""
-    return sorted((path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)), key=step_of)
-
-
-def step_of(path: Path) -> int:
-    return int(path.name.removeprefix("step-"))
+from vacetune.training.settings import CheckpointConfig
+from vacetune.training.state import TrainState
 
 
 @dataclass(frozen=True)
-class Checkpoints:
-    run: Path
-    settings: Checkpointing
+class CheckpointManager:
+    """Saves a run's regular and best checkpoints, prunes the old ones, and finds the one to continue from."""
+
+    folder: RunFolder
+    config: CheckpointConfig
     last_step: int
 
-    def path(self, step: int, shelf: str = "checkpoints") -> Path:
-        return self.run / shelf / f"step-{step:06}"
+    def restore(self, state: TrainState, step: int) -> None:
+        checkpoint_io.restore(state, step_dir(self.folder.checkpoints_dir, step), step)
 
     def is_due(self, step: int) -> bool:
-        return step == self.last_step or (self.settings.every > 0 and step % self.settings.every == 0)
+        return step == self.last_step or (self.config.every > 0 and step % self.config.every == 0)
 
-    def save(self, state: State) -> None:
-        self._save(state, "checkpoints", self.settings.keep, {})
+    def save(self, state: TrainState) -> None:
+        self._save(state, self.folder.checkpoints_dir, self.config.keep, {})
 
-    def save_if_best(self, state: State, scores: Mapping[str, float]) -> None:
-        metric = self.settings.best_by or ""
+    def save_if_best(self, state: TrainState, scores: Mapping[str, float]) -> None:
+        metric = self.config.best_by or ""
         if (
             state.step
             and metric in scores
-            and state.ranks.first(lambda: self._beats_the_best(scores[metric], state.step))
+            and state.ranks.run_on_first(lambda: self._beats_the_best(scores[metric], state.step))
         ):
-            self._save(state, "best", 1, {"metric": metric, "score": scores[metric]})
+            self._save(state, self.folder.best_dir, 1, {"metric": metric, "score": scores[metric]})
 
-    def newest_whole_step(self) -> int:
-        """0 if none was ever saved. Damaged ones are set aside, but only when there is a whole one to go on from."""
+    def newest_intact_step(self) -> int:
+        """The step of the newest checkpoint that passes its checksums, or 0 if none was ever saved.
+
+        Newer, damaged ones are set aside, but only when there is an intact one to go on from.
+        """
         faults: dict[Path, str] = {}
-        for path in reversed(saved_in(self.run / "checkpoints")):
+        for path in reversed(step_dirs(self.folder.checkpoints_dir)):
             try:
                 checkpoint_io.verified(path)
-            except checkpoint_io.Damaged as error:
+            except checkpoint_io.DamagedCheckpoint as error:
                 faults[path] = str(error)
                 continue
             for damaged, fault in faults.items():
-                aside = damaged.rename(self.run / f"damaged-{damaged.name}-{uuid.uuid4().hex[:6]}")
+                aside = damaged.rename(self.folder.path / f"damaged-{damaged.name}-{uuid.uuid4().hex[:6]}")
                 warn(f"{fault} It is now {aside}, and the run falls back to {path.name}.")
             return step_of(path)
         if faults:
@@ -68,27 +64,27 @@ class Checkpoints:
         return 0
 
     def _beats_the_best(self, score: float, step: int) -> bool:
-        for path in saved_in(self.run / "best")[-1:]:
+        for path in step_dirs(self.folder.best_dir)[-1:]:
             with suppress(UserError, KeyError):
                 best = read_json(path / checkpoint_io.MANIFEST)
-                if best["metric"] == self.settings.best_by and not self.settings.is_better(score, best["score"]):
+                if best["metric"] == self.config.best_by and not self.config.is_better(score, best["score"]):
                     return False
-        if self.path(step, "best").exists():
-            self._remove(self.path(step, "best"))
+        if step_dir(self.folder.best_dir, step).exists():
+            self._remove(step_dir(self.folder.best_dir, step))
         return True
 
-    def _save(self, state: State, shelf: str, keep: int, notes: Mapping[str, object]) -> None:
-        new = self.path(state.step, shelf)
-        checkpoint_io.save(state, new, self.run, notes)
+    def _save(self, state: TrainState, parent: Path, keep: int, notes: Mapping[str, object]) -> None:
+        new = step_dir(parent, state.step)
+        checkpoint_io.save(state, new, self.folder.path, notes)
 
         def prune() -> None:
-            others = [path for path in saved_in(self.run / shelf) if path != new]
+            others = [path for path in step_dirs(parent) if path != new]
             for path in others[: max(0, len(others) + 1 - keep)]:
                 self._remove(path)
 
-        state.ranks.first(prune)
+        state.ranks.run_on_first(prune)
 
     def _remove(self, path: Path) -> None:
         """Renamed first, so that a kill can't leave half a checkpoint among the whole ones."""
-        shutil.rmtree(self.run / ".removing", ignore_errors=True)
-        shutil.rmtree(path.rename(self.run / ".removing"))
+        shutil.rmtree(self.folder.path / ".removing", ignore_errors=True)
+        shutil.rmtree(path.rename(self.folder.path / ".removing"))

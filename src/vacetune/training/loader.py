@@ -3,87 +3,82 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
 
-from vacetune.cache.encodings import Encodings
-from vacetune.data.plan import Plan
-from vacetune.data.types import Plates
+from vacetune.cache.encodings import EncodingCache
+from vacetune.cache.store import Parts
+from vacetune.data.plan import Plan, PlannedSample
 from vacetune.distributed.ranks import Ranks
 from vacetune.randomness import generator
-from vacetune.threads import ahead
-from vacetune.training.settings import Trainer
+from vacetune.threads import prefetch_map
+from vacetune.training.settings import TrainerConfig
 from vacetune.training.uploads import Upload
 from vacetune.wan.batch import Batch, Latents, Sample
 from vacetune.wan.memory import tokens_of
-from vacetune.wan.settings import Objective
+from vacetune.wan.settings import ObjectiveConfig
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 @dataclass(frozen=True)
 class StepInputs:
-    uploads: list[Upload]  # this rank's micro-batches
+    """What one rank needs for one optimizer step."""
+
+    uploads: list[Upload]  # its micro-batches
     clip_ids: list[str]  # of the global batch
     tokens: int  # of the global batch
 
 
 @dataclass(frozen=True)
 class Loader:
+    """Builds each step's micro-batches on worker threads. It has no state: a step's number decides its inputs."""
+
     plan: Plan
-    encodings: Encodings
-    trainer: Trainer
-    objective: Objective
-    levels: range
+    encodings: EncodingCache
+    trainer: TrainerConfig
+    objective: ObjectiveConfig
+    timestep_indices: range  # those of the 1,000-step schedule at which this denoiser works
     ranks: Ranks
 
     def after(self, step: int) -> Iterator[StepInputs]:
-        return (
-            finish() for finish in ahead(self._prepare, range(step + 1, self.trainer.steps + 1), self.trainer.workers)
-        )
+        steps = range(step + 1, self.trainer.steps + 1)
+        return (result() for result in prefetch_map(self._prepare, steps, self.trainer.workers))
 
-    def level(self, step: int, slot: int) -> int:
-        """Uniform over the levels. Golden-ratio strides leave no gaps in any stretch of samples, long or short."""
+    def timestep_index(self, step: int, slot: int) -> int:
+        """Uniform over `timestep_indices`. Golden-ratio strides leave no gaps in any stretch of samples."""
         if self.objective.noise_levels == "independent":
-            share = generator(self.plan.seed, "level", step, slot).random()
+            fraction = generator(self.plan.seed, "level", step, slot).random()
         else:
-            share = (generator(self.plan.seed, "level").random() + (step * self.plan.batch_size + slot) * _GOLDEN) % 1
-        return self.levels[int(share * len(self.levels))]
+            fraction = (
+                generator(self.plan.seed, "level").random() + (step * self.plan.batch_size + slot) * _GOLDEN
+            ) % 1
+        return self.timestep_indices[int(fraction * len(self.timestep_indices))]
 
     def _prepare(self, step: int) -> Callable[[], StepInputs]:
-        draws = self.plan.draws(step)
-        slots = self.ranks.even_share(range(len(draws)))
-        own = len(self.ranks.share(draws))
-        fetched = [self.encodings.fetch(draws[slot].recipe) for slot in slots]
+        planned = self.plan.samples_of(step)
+        slots = self.ranks.padded_shard(range(len(planned)))
+        recipes = [planned[slot].recipe for slot in slots]
+        return self.encodings.when_encoded(recipes, partial(self._inputs, step, planned, slots))
 
-        @cache
-        def finish() -> StepInputs:
-            samples = []
-            for place, slot in enumerate(slots):
-                draw = draws[slot]
-                latents = Latents(**self.encodings.parts(draw.recipe, fetched[place]))
-                samples.append(
-                    Sample(
-                        latents if draw.uses_references else latents.without_references(),
-                        self.encodings.caption(draw.caption),
-                        self.level(step, slot),
-                        (self.plan.seed, "noise", step, slot),
-                        # Ranks are averaged. A slot that only evens out their work counts for nothing.
-                        share=self.ranks.count / len(draws) * (place < own),
-                    )
+    def _inputs(self, step: int, planned: list[PlannedSample], slots: list[int], encoded: list[Parts]) -> StepInputs:
+        """`slots` are this rank's places in the global batch, and `encoded` their latents."""
+        real_slots, samples = len(self.ranks.shard(planned)), []
+        for place, (slot, parts) in enumerate(zip(slots, encoded, strict=True)):
+            latents = Latents(**parts)
+            samples.append(
+                Sample(
+                    latents if planned[slot].uses_references else latents.without_references(),
+                    self.encodings.caption(planned[slot].caption),
+                    self.timestep_index(step, slot),
+                    (self.plan.seed, "noise", step, slot),
+                    # Gradients are averaged over the ranks. A slot that only evens out their work counts for nothing.
+                    loss_scale=self.ranks.world_size / len(planned) * (place < real_slots),
                 )
-            size = self.trainer.micro_batch_size
-            batches = [
-                Batch.of(samples[at : at + size], self.objective.foreground_weight)
-                for at in range(0, len(samples), size)
-            ]
-            tokens = tokens_of(draws[0].recipe.shape._replace(references=samples[0].latents.reference_count)) * len(
-                draws
             )
-            uploads = [Upload(batch, self.ranks.device) for batch in batches]
-            uploads[0].start()
-            return StepInputs(uploads, [draw.recipe.clip.id for draw in draws], tokens)
-
-        # Plates still need the VAE, which must wait for its turn on the device.
-        if not any(isinstance(each, Plates) for each in fetched):
-            finish()
-        return finish
+        size, weight = self.trainer.micro_batch_size, self.objective.foreground_weight
+        uploads = [
+            Upload(Batch.of(samples[at : at + size], weight), self.ranks.device) for at in range(0, len(samples), size)
+        ]
+        uploads[0].start()
+        shape = planned[0].recipe.shape._replace(references=samples[0].latents.reference_count)
+        return StepInputs(uploads, [each.recipe.clip.id for each in planned], tokens_of(shape) * len(planned))

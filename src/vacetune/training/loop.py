@@ -4,16 +4,18 @@ import time
 
 from vacetune.console import progress
 from vacetune.evaluation.validator import Validator
-from vacetune.training.checkpoint_policy import Checkpoints
+from vacetune.training.checkpoint_policy import CheckpointManager
 from vacetune.training.loader import Loader
-from vacetune.training.state import State
+from vacetune.training.state import TrainState
 from vacetune.training.step import performance, train_step
-from vacetune.training.stop import Stop
+from vacetune.training.stop import StopSignals
 from vacetune.training.tracker import Tracker
 from vacetune.training.uploads import one_ahead
 
 
-def train(state: State, loader: Loader, validator: Validator, checkpoints: Checkpoints, tracker: Tracker) -> None:
+def train(
+    state: TrainState, loader: Loader, validator: Validator, checkpoints: CheckpointManager, tracker: Tracker
+) -> None:
     last_step, log_every = loader.trainer.steps, loader.trainer.log_every
 
     def validate_if_due() -> None:
@@ -22,7 +24,7 @@ def train(state: State, loader: Loader, validator: Validator, checkpoints: Check
             checkpoints.save_if_best(state, scores)
             tracker.log(state.step, scores, videos)
 
-    with Stop(state.ranks) as stop, progress("Training", last_step, state.step) as advance:
+    with StopSignals(state.ranks) as stop, progress("Training", last_step, state.step) as advance:
         validate_if_due()
         started = time.perf_counter()
         for inputs in loader.after(state.step):

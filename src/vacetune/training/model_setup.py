@@ -10,19 +10,20 @@ from vacetune.data.types import Shape
 from vacetune.distributed import launcher
 from vacetune.distributed.devices import device_name
 from vacetune.distributed.ranks import Ranks
-from vacetune.runs.record import AttentionChoice, MemoryChoice, Record
+from vacetune.runs.record import AttentionChoice, MemoryChoice, RunRecord
 from vacetune.storage.files import digest
-from vacetune.training.settings import Optim, Trainer
-from vacetune.training.state import State, sharder
-from vacetune.wan.adapter_file import Learned
+from vacetune.training.settings import OptimConfig, TrainerConfig
+from vacetune.training.sharding import sharder
+from vacetune.training.state import TrainState
+from vacetune.wan.adapter_file import AdapterWeights
 from vacetune.wan.attention import Kernels
 from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.encoders import VideoEncoder
 from vacetune.wan.kernel_choice import AttentionJob, choose_kernels
 from vacetune.wan.loading import add_adapter, empty_denoiser, load_for_training
 from vacetune.wan.memory import GB, Footprint, Recomputation, device_budget, tokens_of
-from vacetune.wan.settings import Adapter, Full, Memory, Model
-from vacetune.wan.storage import Storage
+from vacetune.wan.settings import AdapterConfig, Full, MemoryConfig, ModelConfig
+from vacetune.wan.storage import WeightStorage
 from vacetune.wan.weights import Weights
 
 LARGE_WIDTH = 5120
@@ -32,11 +33,11 @@ class ModelSections(Protocol):
     """The sections of a run's config that decide how its denoiser is laid out."""
 
     seed: int
-    model: Model
-    adapter: Adapter
-    optim: Optim
-    trainer: Trainer
-    memory: Memory
+    model: ModelConfig
+    adapter: AdapterConfig
+    optim: OptimConfig
+    trainer: TrainerConfig
+    memory: MemoryConfig
 
 
 @dataclass(frozen=True)
@@ -68,11 +69,11 @@ class Layout:
 
 
 def choose_layout(
-    config: ModelSections, weights: Weights, shapes: Collection[Shape], ranks: Ranks, earlier: Record | None = None
+    config: ModelSections, weights: Weights, shapes: Collection[Shape], ranks: Ranks, earlier: RunRecord | None = None
 ) -> Layout:
     """Collective. `shapes` are those of the training clips. No weight is read."""
     trainer, memory, device = config.trainer, config.memory, device_name(ranks.device)
-    storage = Storage.of(config.model, memory, ranks.device)
+    storage = WeightStorage.of(config.model, memory, ranks.device)
     denoiser, tokens = add_adapter(empty_denoiser(weights), config.adapter), max(map(tokens_of, shapes))
 
     job, before = attention_job(denoiser, storage, trainer, tokens), earlier.attention if earlier else None
@@ -81,12 +82,12 @@ def choose_layout(
     kernels = choose_kernels(job, trainer.attention, ranks, trains=True, earlier=repeated_kernels)
 
     sharded = _is_sharded(config, ranks)
-    micro_batch = min(trainer.micro_batch_size, -(-(trainer.batch_size or 1) // ranks.count))
-    shards = ranks.count if sharded else 1
+    micro_batch = min(trainer.micro_batch_size, -(-(trainer.batch_size or 1) // ranks.world_size))
+    shards = ranks.world_size if sharded else 1
     footprint = Footprint(denoiser, storage, memory, micro_batch * tokens, shards, kernels.multiprocessors)
-    budget = min(ranks.gather(device_budget(ranks.device, ranks.count)))
+    budget = min(ranks.gather(device_budget(ranks.device, ranks.world_size)))
     budget = memory.budget_gb * GB if memory.budget_gb else budget
-    memory_for = digest([memory.identity(), micro_batch, sharded, ranks.count, device])
+    memory_for = digest([memory.identity(), micro_batch, sharded, ranks.world_size, device])
     if earlier and (last := earlier.memory) and last.made_for == memory_for:
         plan = Recomputation(last.full, last.selective)
         if last.offloads_inputs:
@@ -104,22 +105,22 @@ def choose_layout(
     return Layout(footprint, budget, plan, job, kernels, memory_choice, attention_choice)
 
 
-def attention_job(denoiser: Denoiser, storage: Storage, trainer: Trainer, tokens: int) -> AttentionJob:
+def attention_job(denoiser: Denoiser, storage: WeightStorage, trainer: TrainerConfig, tokens: int) -> AttentionJob:
     device, folds_text = storage.device, trainer.folds_text(storage.device.type)
     heads = denoiser.heads, denoiser.head_width
     return AttentionJob(device, storage.compute_dtype, *heads, tokens, folds_text, trainer.deterministic)
 
 
 def load_state(
-    config: ModelSections, weights: Weights, layout: Layout, ranks: Ranks, start: Learned | None = None
-) -> State:
+    config: ModelSections, weights: Weights, layout: Layout, ranks: Ranks, initial: AdapterWeights | None = None
+) -> TrainState:
     """Collective. The denoiser and its optimizer, ready for step 1."""
     storage = layout.footprint.storage
     if ranks.device.type == "cuda":
         # So that the logged peak is this run's, and not the encoders' or an earlier job's.
         torch.cuda.reset_peak_memory_stats(ranks.device)
     shard = sharder(ranks, storage, isinstance(config.adapter, Full)) if layout.sharded else lambda unit: None
-    denoiser = load_for_training(empty_denoiser(weights), weights, storage, config.adapter, config.seed, start, shard)
+    denoiser = load_for_training(empty_denoiser(weights), weights, storage, config.adapter, config.seed, initial, shard)
     shard(denoiser)
     denoiser.folds_text = layout.attention_job.has_text_bias
     denoiser.offload.offloads_inputs = layout.footprint.offloads_inputs
@@ -127,12 +128,12 @@ def load_state(
     for block, mode in zip(denoiser.all_blocks, layout.recomputation.modes(len(denoiser.all_blocks)), strict=True):
         block.recompute, block.compiled = mode, config.trainer.compile
     # Loading a large model from a slow disk may take one rank longer than a step's collectives would wait.
-    ranks.gather(None)
-    return State(denoiser, config.optim, ranks)
+    ranks.barrier()
+    return TrainState(denoiser, config.optim, ranks)
 
 
 def _is_sharded(config: ModelSections, ranks: Ranks) -> bool:
-    if ranks.count == 1 or config.trainer.sharding != "auto":
-        return ranks.count > 1 and config.trainer.sharding == "fsdp"
+    if ranks.world_size == 1 or config.trainer.sharding != "auto":
+        return ranks.world_size > 1 and config.trainer.sharding == "fsdp"
     wanted = launcher.asks_for_fsdp() or isinstance(config.adapter, Full) or config.model.width >= LARGE_WIDTH
     return wanted and not (config.memory.fp8 or config.memory.stream_blocks)

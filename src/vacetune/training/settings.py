@@ -6,25 +6,25 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from vacetune.distributed.devices import DeviceChoice
-from vacetune.settings import Probability, Settings
+from vacetune.settings import Mark, Probability, Settings
 from vacetune.wan.settings import Attention
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
-class Trainer(Settings):
-    steps: PositiveInt
+class TrainerConfig(Settings):
+    steps: Annotated[PositiveInt, Mark.MAY_GROW]
     batch_size: PositiveInt | None
-    micro_batch_size: PositiveInt
-    workers: NonNegativeInt
-    log_every: PositiveInt
+    micro_batch_size: Annotated[PositiveInt, Mark.OPERATIONAL]
+    workers: Annotated[NonNegativeInt, Mark.OPERATIONAL]
+    log_every: Annotated[PositiveInt, Mark.OPERATIONAL]
     deterministic: bool
-    compile: bool
-    attention: Attention
-    fold_text: bool | None
-    sharding: Literal["auto", "none", "fsdp"]
-    timeout_minutes: PositiveFloat
-    device: DeviceChoice
+    compile: Annotated[bool, Mark.OPERATIONAL]
+    attention: Annotated[Attention, Mark.OPERATIONAL]
+    fold_text: Annotated[bool | None, Mark.OPERATIONAL]
+    sharding: Annotated[Literal["auto", "none", "fsdp"], Mark.OPERATIONAL]
+    timeout_minutes: Annotated[PositiveFloat, Mark.OPERATIONAL]
+    device: Annotated[DeviceChoice, Mark.OPERATIONAL]
 
     @model_validator(mode="after")
     def _options_fit_together(self) -> Self:
@@ -44,7 +44,7 @@ class Trainer(Settings):
         return by_default if self.fold_text is None else self.fold_text
 
 
-class Optim(Settings):
+class OptimConfig(Settings):
     lr: NonNegativeFloat
     betas: tuple[Beta, Beta]
     eps: PositiveFloat
@@ -53,9 +53,9 @@ class Optim(Settings):
     warmup_steps: NonNegativeInt | None
     decay_steps: PositiveInt | None
     final_lr_fraction: Probability
-    fused: bool | None
+    fused: Annotated[bool | None, Mark.OPERATIONAL]
 
-    def pinned_to(self, steps: int) -> "Optim":
+    def pinned_to(self, steps: int) -> "OptimConfig":
         """With the schedule's lengths written out, so that raising `trainer.steps` later changes no past step."""
         decay_steps = self.decay_steps or steps
         warmup_steps = min(100, decay_steps // 20) if self.warmup_steps is None else self.warmup_steps
@@ -70,7 +70,7 @@ class Optim(Settings):
         return self.lr * (1 - (1 - self.final_lr_fraction) * (1 - math.cos(math.pi * gone)) / 2)
 
 
-class Checkpointing(Settings):
+class CheckpointConfig(Settings):
     every: NonNegativeInt
     keep: PositiveInt
     best_by: (

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from vacetune.errors import Diverged, UserError
-from vacetune.training.state import State
+from vacetune.training.state import TrainState
 from vacetune.wan.batch import Batch
 from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.memory import GB
 from vacetune.wan.objective import training_loss
 
 
-def train_step(state: State, batches: Iterable[Batch], clip_ids: Sequence[str] = ()) -> dict[str, float]:
+def train_step(state: TrainState, batches: Iterable[Batch], clip_ids: Sequence[str] = ()) -> dict[str, float]:
     """`batches` are this rank's micro-batches. The host waits for the device once, before the update."""
     step, weights, device = state.step + 1, list(state.trainable.values()), state.ranks.device
     total = torch.zeros((), device=device)
@@ -28,7 +28,7 @@ def train_step(state: State, batches: Iterable[Batch], clip_ids: Sequence[str] =
             f"{len(missing)} trainable tensors get no gradient, such as {missing[0]}. Check adapter.targets."
         )
     gradients = [weight.grad for weight in weights if weight.grad is not None]
-    _average_over_ranks([total] if state.trainable_is_sharded else [total, *gradients], state.ranks.count)
+    _average_over_ranks([total] if state.trainable_is_sharded else [total, *gradients], state.ranks.world_size)
 
     norm = torch.nn.utils.get_total_norm(gradients)
     whole_norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
@@ -60,7 +60,7 @@ def _average_over_ranks(tensors: list[Tensor], ranks: int) -> None:
             tensor.copy_(part.view_as(tensor))
 
 
-def _require_sound(state: State, loss: float, grad_norm: float, clip_ids: Sequence[str]) -> None:
+def _require_sound(state: TrainState, loss: float, grad_norm: float, clip_ids: Sequence[str]) -> None:
     if not (math.isfinite(loss) and math.isfinite(grad_norm)):
         raise Diverged(
             f"Step {state.step + 1} has a non-finite loss ({loss:.4g}) or gradient ({grad_norm:.4g}), "

@@ -11,7 +11,7 @@ from vacetune.errors import Stopped
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 
 
-class Stop:
+class StopSignals:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._received: list[int] = []

@@ -9,10 +9,12 @@ from vacetune.training.wandb_run import WandbRun
 
 
 class Tracker:
-    def __init__(self, run: Path, ranks: Ranks, wandb: WandbRun | None, start_step: int) -> None:
-        self._file = MetricsFile(run) if ranks.is_first else None
+    """Logs to the metrics file and to W&B. It starts by dropping the rows after `start_step`, which will be redone."""
+
+    def __init__(self, metrics: MetricsFile, ranks: Ranks, wandb: WandbRun | None, start_step: int) -> None:
+        self._file = metrics if ranks.is_main else None
         self._wandb = wandb
-        rows = ranks.first(lambda: MetricsFile(run).rewind(start_step))
+        rows = ranks.run_on_first(lambda: metrics.rewind(start_step))
         self.latest = {name: value for row in rows for name, value in row.items()}
         self.validated = {row["step"] for row in rows if "val/loss" in row}
         if wandb:

@@ -10,30 +10,30 @@ from safetensors import safe_open
 from torch import Tensor
 
 from vacetune.errors import UserError
-from vacetune.storage.files import published
+from vacetune.storage.files import atomic_write
 from vacetune.storage.migrations import ADAPTER_VERSION, migrate_adapter_metadata
 from vacetune.storage.tensors import save_tensors
 from vacetune.wan.key_mapping import published_name
-from vacetune.wan.settings import Adapter, Lora
+from vacetune.wan.settings import AdapterConfig, Lora
 from vacetune.wan.weights import reading
 
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
 
 
 @dataclass(frozen=True)
-class Learned:
+class AdapterWeights:
     tensors: dict[str, Tensor]  # under their published names
     origin: str = "The adapter"
     preprocessing: dict[str, Any] = field(default_factory=dict)  # known only for a file that vacetune wrote
 
     @classmethod
-    def from_training(cls, trainable: Mapping[str, Tensor], adapter: Adapter) -> "Learned":
+    def from_training(cls, trainable: Mapping[str, Tensor], adapter: AdapterConfig) -> "AdapterWeights":
         scale = adapter.alpha / adapter.rank if isinstance(adapter, Lora) else 1
         tensors = {name.replace(".default.", "."): tensor for name, tensor in trainable.items()}
         return cls({name: tensor * scale if name.endswith(UP) else tensor for name, tensor in tensors.items()})
 
     @classmethod
-    def read(cls, path: Path) -> "Learned":
+    def read(cls, path: Path) -> "AdapterWeights":
         """From a safetensors file as DiffSynth, ComfyUI, diffusers, kohya or vacetune spells it."""
         with reading(path), safe_open(path, "pt") as file:
             keys, metadata = file.keys(), file.metadata() or {}
@@ -41,19 +41,19 @@ class Learned:
         about = migrate_adapter_metadata(json.loads(metadata["vacetune"]), path) if "vacetune" in metadata else {}
         if not tensors or len(tensors) != len(keys):
             raise UserError(f"{path} holds no tensors, or the same one under two names. Export it again.")
-        learned = cls(tensors, str(path), about.get("preprocessing", {}))
-        for layer in learned.layers:
+        adapter_weights = cls(tensors, str(path), about.get("preprocessing", {}))
+        for layer in adapter_weights.layers:
             down, up = tensors.get(layer + DOWN), tensors.get(layer + UP)
             if down is None or up is None or down.ndim != 2 or up.ndim != 2 or len(down) != up.shape[1]:
                 raise UserError(f"{path} has no matching lora_A and lora_B for {layer}. Export it again.")
             alpha = float(tensors.pop(f"{layer}.alpha", _peft_alpha(path, metadata) or len(down)))
             tensors[layer + UP] = up * (alpha / len(down))
-        return learned
+        return adapter_weights
 
     def write(self, path: Path, description: Mapping[str, Any]) -> None:
         # One metadata key, because safetensors writes several in a random order, and reruns must match.
         metadata = {"vacetune": json.dumps({"format_version": ADAPTER_VERSION, **description}, sort_keys=True)}
-        with published(path) as scratch:
+        with atomic_write(path) as scratch:
             save_tensors(
                 scratch, {f"diffusion_model.{name}": tensor for name, tensor in self.tensors.items()}, metadata
             )

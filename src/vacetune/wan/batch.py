@@ -63,9 +63,9 @@ class Latents:
 class Sample:
     latents: Latents
     text: Tensor  # tokens x width
-    level: int  # a step of the 1,000-step schedule
+    timestep_index: int  # into the 1,000-step schedule; 0 is the noisiest
     noise_key: tuple[int | str, ...]
-    share: float = 1.0  # of the step's loss
+    loss_scale: float = 1.0  # what its loss is multiplied by in the step's sum
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,8 @@ class Batch:
     context: Tensor  # B x 96 x (R + T) x H x W
     text: Tensor  # B x tokens x width, zeros after each caption
     weights: Tensor  # B x (R + T) x H x W
-    levels: Tensor  # B
-    shares: Tensor  # B
+    timestep_indices: Tensor  # B
+    loss_scales: Tensor  # B
 
     @classmethod
     def of(cls, samples: Sequence[Sample], foreground_weight: float = 1.0) -> "Batch":
@@ -87,8 +87,8 @@ class Batch:
             context=torch.stack([sample.latents.context() for sample in samples]),
             text=pad_sequence([sample.text for sample in samples], batch_first=True),
             weights=torch.stack([sample.latents.loss_weights(foreground_weight) for sample in samples]),
-            levels=torch.tensor([sample.level for sample in samples]),
-            shares=torch.tensor([sample.share for sample in samples]),
+            timestep_indices=torch.tensor([sample.timestep_index for sample in samples]),
+            loss_scales=torch.tensor([sample.loss_scale for sample in samples]),
         )
 
     def pinned(self) -> "Batch":

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from vacetune.wan.attention import Kernels, attend
-from vacetune.wan.operations import layer_norm, like, linear, rms_norm, rotate
+from vacetune.wan.operations import cast_like, layer_norm, linear, rms_norm, rotate
 
 # selective: compute the block again in the backward pass, all but its self-attention.
 Recompute = Literal["none", "selective", "full"]
@@ -46,7 +46,7 @@ class Block(nn.Module):
         dtype = text.dtype  # of the matrix products; the residual stream `x` may be wider
         if main is not None:
             x = linear(self.before_proj, x.to(dtype)) + main
-        shift1, scale1, gate1, shift2, scale2, gate2 = (like(self.modulation, x) + time).chunk(6, dim=1)
+        shift1, scale1, gate1, shift2, scale2, gate2 = (cast_like(self.modulation, x) + time).chunk(6, dim=1)
 
         own, h = self.self_attn, torch.addcmul(shift1, layer_norm(self.norm1, x), 1 + scale1).to(dtype)
         q, k = (

@@ -13,7 +13,7 @@ from torch.nn import functional
 from vacetune.wan.attention import Kernels
 from vacetune.wan.block import Block
 from vacetune.wan.offload import Offload
-from vacetune.wan.operations import like, linear
+from vacetune.wan.operations import cast_like, linear
 from vacetune.wan.settings import TEXT_TOKENS
 
 
@@ -27,7 +27,7 @@ class Patches(nn.Module):
     def forward(self, video: Tensor) -> Tensor:
         patches = rearrange(video, "b c t (h y) (w x) -> b (t h w) (c y x)", y=2, x=2)
         assert self.bias is not None
-        return functional.linear(patches, like(self.weight, video).flatten(1), like(self.bias, video))
+        return functional.linear(patches, cast_like(self.weight, video).flatten(1), cast_like(self.bias, video))
 
 
 class Linear(nn.Module):

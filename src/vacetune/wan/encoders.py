@@ -17,10 +17,10 @@ from vacetune.console import say
 from vacetune.data.types import Plates, Size
 from vacetune.wan.folder import ModelFolder
 from vacetune.wan.memory import HEADROOM
-from vacetune.wan.storage import Storage
+from vacetune.wan.storage import WeightStorage
 from vacetune.wan.tokens import load_tokenizer
 from vacetune.wan.vae_tiles import LATENT_PIXELS, Direction, Tiling, tiled, tiling_that_fits, vae_bytes
-from vacetune.wan.weights import WeightFiles, Weights, fill
+from vacetune.wan.weights import WeightFiles, Weights, load_weights
 
 VAE_NAMES = ("wan_video_vae", "patch_codec")
 
@@ -28,7 +28,7 @@ VAE_NAMES = ("wan_video_vae", "patch_codec")
 @dataclass
 class _Encoder:
     open_weights: Callable[[], Weights]
-    storage: Storage
+    storage: WeightStorage
     weights_digest: str
 
     def release(self) -> None:
@@ -44,7 +44,7 @@ class TextEncoder(_Encoder):
     tokenizer_file: Path
 
     @classmethod
-    def of(cls, folder: ModelFolder, storage: Storage, weights_digest: str = "") -> "TextEncoder":
+    def of(cls, folder: ModelFolder, storage: WeightStorage, weights_digest: str = "") -> "TextEncoder":
         weights = partial(WeightFiles.of, folder, "text_encoder")
         return cls(weights, storage, weights_digest, folder.files("tokenizer")[0])
 
@@ -57,7 +57,7 @@ class TextEncoder(_Encoder):
     def module(self) -> Any:
         weights = self.open_weights()
         encoder = weights.empty_module("wan_video_text_encoder")
-        fill(encoder, weights, self.storage.device, self.storage.dtype)
+        load_weights(encoder, weights, self.storage.device, self.storage.dtype)
         if self.storage.compute_dtype != self.storage.dtype:
             _compute_in_fp32(encoder)
         return encoder
@@ -104,7 +104,7 @@ class VideoEncoder(_Encoder):
             self.encode_room = self.decode_room = HEADROOM * card.total_memory
 
     @classmethod
-    def of(cls, folder: ModelFolder, storage: Storage, weights_digest: str = "") -> "VideoEncoder":
+    def of(cls, folder: ModelFolder, storage: WeightStorage, weights_digest: str = "") -> "VideoEncoder":
         return cls(partial(WeightFiles.of, folder, "vae"), storage, weights_digest)
 
     def identity_at(self, frames: int, size: Size) -> list[Any]:
@@ -123,7 +123,7 @@ class VideoEncoder(_Encoder):
     def module(self) -> Any:
         weights = self.open_weights()
         vae = weights.empty_module(*VAE_NAMES)
-        fill(vae.model, weights, self.storage.device, self.storage.residual_dtype)
+        load_weights(vae.model, weights, self.storage.device, self.storage.residual_dtype)
         return vae
 
     def encode(self, plates: Plates) -> dict[str, Tensor]:

@@ -7,39 +7,39 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from vacetune.storage.files import published, scratch_beside, visible, write_json
+from vacetune.storage.files import atomic_write, scratch_beside, visible_entries, write_json
 from vacetune.storage.tensors import save_tensors
-from vacetune.wan.adapter_file import Learned
+from vacetune.wan.adapter_file import AdapterWeights
 from vacetune.wan.folder import ARCHITECTURES, TEXT_ENCODER, TOKENIZER, VAE, ModelFolder
-from vacetune.wan.key_mapping import Runtime, spelled_for
+from vacetune.wan.key_mapping import Runtime, key_for
 from vacetune.wan.loading import denoiser_files
-from vacetune.wan.settings import Model
+from vacetune.wan.settings import ModelConfig
 from vacetune.wan.weights import WeightFiles
 
 
-def export_adapter(learned: Learned, runtime: Runtime, out: Path, metadata: dict[str, str]) -> None:
-    with published(out) as scratch:
+def export_adapter(adapter_weights: AdapterWeights, runtime: Runtime, out: Path, metadata: dict[str, str]) -> None:
+    with atomic_write(out) as scratch:
         save_tensors(
-            scratch, {spelled_for(runtime, name): tensor for name, tensor in learned.tensors.items()}, metadata
+            scratch, {key_for(runtime, name): tensor for name, tensor in adapter_weights.tensors.items()}, metadata
         )
 
 
 def export_single_file(
-    learned: Learned, folder: ModelFolder, model: Model, out: Path, metadata: dict[str, str]
+    adapter_weights: AdapterWeights, folder: ModelFolder, model: ModelConfig, out: Path, metadata: dict[str, str]
 ) -> None:
     """The whole denoiser, as ComfyUI loads a model."""
     files = denoiser_files(folder, model)
-    learned.require_fit(files.shapes)
-    with published(out) as scratch:
-        save_tensors(scratch, _merged(learned, files, files, getattr(torch, model.dtype)), metadata)
+    adapter_weights.require_fit(files.shapes)
+    with atomic_write(out) as scratch:
+        save_tensors(scratch, _merged(adapter_weights, files, files, getattr(torch, model.dtype)), metadata)
 
 
-def export_merged(results: Sequence[tuple[Model, Learned]], folder: ModelFolder, out: Path) -> None:
+def export_merged(results: Sequence[tuple[ModelConfig, AdapterWeights]], folder: ModelFolder, out: Path) -> None:
     """The model's folder in the published layout, with what was learned merged in. It appears whole or not at all."""
     scratch = scratch_beside(out)
     try:
-        for model, learned in results:
-            learned.require_fit(denoiser_files(folder, model).shapes)
+        for model, adapter_weights in results:
+            adapter_weights.require_fit(denoiser_files(folder, model).shapes)
         if folder.root and folder.is_published_layout:
             _copy_merged(results, folder, folder.root, scratch, out)
         else:
@@ -50,23 +50,23 @@ def export_merged(results: Sequence[tuple[Model, Learned]], folder: ModelFolder,
 
 
 def _copy_merged(
-    results: Sequence[tuple[Model, Learned]], folder: ModelFolder, root: Path, scratch: Path, out: Path
+    results: Sequence[tuple[ModelConfig, AdapterWeights]], folder: ModelFolder, root: Path, scratch: Path, out: Path
 ) -> None:
     rewritten = set()
-    for model, learned in results:
+    for model, adapter_weights in results:
         files = denoiser_files(folder, model)
         for shard in files.paths:
-            _save(scratch / shard.relative_to(root), _merged(learned, files, WeightFiles([shard]), None))
+            _save(scratch / shard.relative_to(root), _merged(adapter_weights, files, WeightFiles([shard]), None))
             rewritten.add(shard)
     _copy_rest(root, scratch, rewritten | {out, scratch})
 
 
-def _assemble(results: Mapping[Model, Learned], folder: ModelFolder, scratch: Path) -> None:
+def _assemble(results: Mapping[ModelConfig, AdapterWeights], folder: ModelFolder, scratch: Path) -> None:
     """Write every part under its published names, from wherever and in whatever spelling it is stored."""
     for model in folder.model.experts:
         files = denoiser_files(folder, model)
         path = scratch / model.denoiser_folder / "diffusion_pytorch_model.safetensors"
-        _save(path, _merged(results.get(model, Learned({})), files, files, None))
+        _save(path, _merged(results.get(model, AdapterWeights({})), files, files, None))
     if files.own_architectures:
         write_json(scratch / ARCHITECTURES, files.own_architectures)
     for part, stem in (("vae", VAE), ("text_encoder", TEXT_ENCODER)):
@@ -82,13 +82,15 @@ def _save(path: Path, tensors: Mapping[str, Tensor]) -> None:
     save_tensors(path, tensors, {"format": "pt"})
 
 
-def _merged(learned: Learned, files: WeightFiles, names: Iterable[str], dtype: torch.dtype | None) -> dict[str, Tensor]:
-    return {name: learned.merged(name, base := files[name]).to(dtype or base.dtype) for name in names}
+def _merged(
+    adapter_weights: AdapterWeights, files: WeightFiles, names: Iterable[str], dtype: torch.dtype | None
+) -> dict[str, Tensor]:
+    return {name: adapter_weights.merged(name, base := files[name]).to(dtype or base.dtype) for name in names}
 
 
 def _copy_rest(source: Path, destination: Path, left_out: set[Path]) -> None:
     destination.mkdir(exist_ok=True)
-    for path in visible(source):
+    for path in visible_entries(source):
         if path not in left_out and path.is_dir():
             _copy_rest(path, destination / path.name, left_out)
         elif path not in left_out:

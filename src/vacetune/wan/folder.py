@@ -7,10 +7,10 @@ from pathlib import Path
 
 from vacetune.console import say
 from vacetune.errors import UserError
-from vacetune.storage.files import digest, visible
+from vacetune.storage.files import digest, visible_entries
 from vacetune.storage.memo import Memo
-from vacetune.threads import ahead, cores
-from vacetune.wan.settings import Model
+from vacetune.threads import cores, prefetch_map
+from vacetune.wan.settings import ModelConfig
 
 DENOISER_FILES = "diffusion_pytorch_model*.safetensors"
 TEXT_ENCODER = "models_t5_umt5-xxl-enc-bf16"
@@ -33,18 +33,18 @@ _NUMBERED_SHARD = re.compile(r"(.*-)\d+(-of-(\d+)\.safetensors)")
 class ModelFolder:
     """Where a model's files are. A part that has no path of its own in the config is taken from `root`."""
 
-    model: Model
+    model: ModelConfig
     root: Path | None  # None when every part has a path of its own
 
     @classmethod
-    def on_disk(cls, model: Model) -> "ModelFolder | None":
+    def on_disk(cls, model: ModelConfig) -> "ModelFolder | None":
         """The checked folder, or None if some part must come from the hub. Parts with a path are checked either way."""
         folder = cls(model, model.local_folder)
         folder.require_files()
         return folder if folder.root or not parts_to_download(model) else None
 
     @classmethod
-    def from_hub(cls, model: Model, download: bool) -> "ModelFolder":
+    def from_hub(cls, model: ModelConfig, download: bool) -> "ModelFolder":
         from huggingface_hub import snapshot_download
 
         assert model.repo is not None
@@ -64,7 +64,7 @@ class ModelFolder:
         folder.require_files()
         return folder
 
-    def of_expert(self, expert: Model) -> "ModelFolder":
+    def of_expert(self, expert: ModelConfig) -> "ModelFolder":
         folder = ModelFolder(expert, self.root)
         folder.require_files()
         return folder
@@ -93,13 +93,13 @@ class ModelFolder:
     def digests(self, memo: Memo) -> dict[str, str]:
         tokenizer = self.files("tokenizer")
         if not self.model.part_paths.get("tokenizer", Path()).is_file():
-            tokenizer = [path for path in visible(tokenizer[0].parent) if path.is_file()]
+            tokenizer = [path for path in visible_entries(tokenizer[0].parent) if path.is_file()]
         parts = {
             "denoiser": self.files("denoiser"),
             "vae": self.files("vae"),
             "text_encoder": self.files("text_encoder") + tokenizer,
         }
-        return {name: digest(list(ahead(memo.file_digest, paths, cores()))) for name, paths in parts.items()}
+        return {name: digest(list(prefetch_map(memo.file_digest, paths, cores()))) for name, paths in parts.items()}
 
     @property
     def _source(self) -> str:
@@ -134,7 +134,7 @@ class ModelFolder:
                 yield f"{path} is a quantised GGUF file, which can't be trained on. Use the bf16, fp16 or fp32 one."
 
 
-def parts_to_download(model: Model) -> list[str]:
+def parts_to_download(model: ModelConfig) -> list[str]:
     return [] if model.local_folder else [part for part in _HUB_PATTERNS if part not in model.part_paths]
 
 

@@ -90,7 +90,7 @@ def choose_kernels(
 
     def first_that_launches(with_gradients: bool, before: Attention | None) -> Attention:
         ours = list(dict.fromkeys([*([before] if before else []), *job.candidates(with_gradients)]))
-        options: list[Attention] = ranks.first(lambda: ours) if asked == "auto" else [asked]
+        options: list[Attention] = ranks.run_on_first(lambda: ours) if asked == "auto" else [asked]
         for kernel, following in zip(options, [*options[1:], None], strict=True):
             failure = next(filter(None, ranks.gather(job.launch_failure(kernel, with_gradients))), None)
             if failure is None:

@@ -35,7 +35,7 @@ def diffusers_name(name: str) -> str:
     return name
 
 
-def spelled_for(runtime: Runtime, name: str) -> str:
+def key_for(runtime: Runtime, name: str) -> str:
     is_lora = ".lora_" in name
     if runtime == "diffusers":
         return f"transformer.{diffusers_name(name)}" if is_lora else diffusers_name(name)
@@ -43,7 +43,7 @@ def spelled_for(runtime: Runtime, name: str) -> str:
 
 
 @cache
-def _layers_by_spelling() -> dict[str, str]:
+def _layers_by_name() -> dict[str, str]:
     dotted = {diffusers_name(f".{layer}.").strip("."): layer for layer in _LAYERS} | {layer: layer for layer in _LAYERS}
     return dotted | {spelling.replace(".", "_"): layer for spelling, layer in dotted.items()}
 
@@ -52,7 +52,7 @@ def published_name(key: str) -> str:
     """Our name for a key in any spelling. One that fits none comes back without its prefix, and will match nothing."""
     key = _PREFIX.sub("", key)
     match = _LORA_KEY.fullmatch(key)
-    if not match or match["layer"] not in _layers_by_spelling():
+    if not match or match["layer"] not in _layers_by_name():
         return key
     part = (
         "alpha"
@@ -61,4 +61,4 @@ def published_name(key: str) -> str:
         if match["part"].endswith(("A", "down"))
         else "lora_B.weight"
     )
-    return f"vace_blocks.{match['block']}.{_layers_by_spelling()[match['layer']]}.{part}"
+    return f"vace_blocks.{match['block']}.{_layers_by_name()[match['layer']]}.{part}"

@@ -9,19 +9,19 @@ from torch import Tensor, nn
 
 from vacetune.errors import UserError
 from vacetune.randomness import seed_for
-from vacetune.wan.adapter_file import DOWN, UP, Learned
+from vacetune.wan.adapter_file import DOWN, UP, AdapterWeights
 from vacetune.wan.block import Block
 from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.folder import ModelFolder
 from vacetune.wan.offload import Offload
-from vacetune.wan.settings import Adapter, Lora, Model
-from vacetune.wan.storage import Storage
+from vacetune.wan.settings import AdapterConfig, Lora, ModelConfig
+from vacetune.wan.storage import WeightStorage
 from vacetune.wan.weights import WeightFiles, Weights
 
 PUBLISHED_WIDTHS = {1536: "vace_1_3b", 5120: "vace_14b"}
 
 
-def denoiser_files(folder: ModelFolder, model: Model) -> WeightFiles:
+def denoiser_files(folder: ModelFolder, model: ModelConfig) -> WeightFiles:
     """Reads headers only, and refuses files that are not this model's."""
     files = WeightFiles.of(folder.of_expert(model), "denoiser")
     width = files.architecture("wan_video_vace")[1].get("dim", 1536)
@@ -39,25 +39,25 @@ def empty_denoiser(files: Weights) -> Denoiser:
 def load_for_training(
     denoiser: Denoiser,
     base: Mapping[str, Tensor],
-    storage: Storage,
-    adapter: Adapter,
+    storage: WeightStorage,
+    adapter: AdapterConfig,
     seed: int,
-    start: Learned | None = None,
+    initial: AdapterWeights | None = None,
     shard: Callable[[nn.Module], None] = lambda unit: None,
 ) -> Denoiser:
     """Fill an empty denoiser. Each block is sharded as soon as it is filled, so the whole never sits on one device."""
-    start = start or Learned({})
-    start.require_fit({name: list(weight.shape) for name, weight in denoiser.named_parameters()})
+    initial = initial or AdapterWeights({})
+    initial.require_fit({name: list(weight.shape) for name, weight in denoiser.named_parameters()})
     add_adapter(denoiser, adapter)
     if isinstance(adapter, Lora):
-        _require_room(start, denoiser, adapter)
-        _fill(denoiser, _lora_values(base, start, adapter.rank / adapter.alpha, seed), storage, shard)
+        _require_room(initial, denoiser, adapter)
+        _fill(denoiser, _lora_values(base, initial, adapter.rank / adapter.alpha, seed), storage, shard)
     else:
-        _fill(denoiser, lambda name, shape: start.merged(name, base[name]), storage, shard)
+        _fill(denoiser, lambda name, shape: initial.merged(name, base[name]), storage, shard)
     return denoiser
 
 
-def add_adapter(denoiser: Denoiser, adapter: Adapter) -> Denoiser:
+def add_adapter(denoiser: Denoiser, adapter: AdapterConfig) -> Denoiser:
     """Give an empty denoiser its trainable weights, still empty."""
     if isinstance(adapter, Lora):
         _add_lora(denoiser, adapter.rank, adapter.alpha, list(adapter.targets))
@@ -67,15 +67,17 @@ def add_adapter(denoiser: Denoiser, adapter: Adapter) -> Denoiser:
     return denoiser
 
 
-def load_for_inference(files: Weights, storage: Storage, learned: Learned | None, strength: float = 1.0) -> Denoiser:
-    denoiser, learned = empty_denoiser(files), learned or Learned({})
-    learned.require_fit(files.shapes)
-    if learned.layers:
+def load_for_inference(
+    files: Weights, storage: WeightStorage, adapter_weights: AdapterWeights | None, strength: float = 1.0
+) -> Denoiser:
+    denoiser, adapter_weights = empty_denoiser(files), adapter_weights or AdapterWeights({})
+    adapter_weights.require_fit(files.shapes)
+    if adapter_weights.layers:
         # Kept apart from the base, as in training: merged into bf16, a small update is rounded away.
-        _add_lora(denoiser, learned.rank, learned.rank, learned.layers)
-        _fill(denoiser.requires_grad_(False), _lora_values(files, learned, strength, seed=0), storage)
+        _add_lora(denoiser, adapter_weights.rank, adapter_weights.rank, adapter_weights.layers)
+        _fill(denoiser.requires_grad_(False), _lora_values(files, adapter_weights, strength, seed=0), storage)
     else:
-        _fill(denoiser, lambda name, shape: learned.merged(name, files[name], strength), storage)
+        _fill(denoiser, lambda name, shape: adapter_weights.merged(name, files[name], strength), storage)
     return denoiser
 
 
@@ -85,21 +87,22 @@ def _add_lora(denoiser: Denoiser, rank: int, alpha: float, targets: list[str]) -
     inject_adapter_in_model(config, branch, low_cpu_mem_usage=True)
 
 
-def _require_room(start: Learned, denoiser: Denoiser, adapter: Lora) -> None:
-    if len(start.tensors) > 2 * len(start.layers):
-        raise UserError(f"{start.origin} holds whole weights, not a LoRA. Use adapter=full.")
-    if start.rank > adapter.rank:
+def _require_room(initial: AdapterWeights, denoiser: Denoiser, adapter: Lora) -> None:
+    if len(initial.tensors) > 2 * len(initial.layers):
+        raise UserError(f"{initial.origin} holds whole weights, not a LoRA. Use adapter=full.")
+    if initial.rank > adapter.rank:
         raise UserError(
-            f"{start.origin} has rank {start.rank}, above adapter.rank={adapter.rank}. Set adapter.rank={start.rank}."
+            f"{initial.origin} has rank {initial.rank}, above adapter.rank={adapter.rank}. "
+            f"Set adapter.rank={initial.rank}."
         )
     if left_out := {
-        layer.split(".", 2)[2] for layer in start.layers if not hasattr(denoiser.get_submodule(layer), "lora_A")
+        layer.split(".", 2)[2] for layer in initial.layers if not hasattr(denoiser.get_submodule(layer), "lora_A")
     }:
-        raise UserError(f"{start.origin} also adapts {', '.join(sorted(left_out))}. Add them to adapter.targets.")
+        raise UserError(f"{initial.origin} also adapts {', '.join(sorted(left_out))}. Add them to adapter.targets.")
 
 
 def _lora_values(
-    base: Mapping[str, Tensor], start: Learned, up_scale: float, seed: int
+    base: Mapping[str, Tensor], initial: AdapterWeights, up_scale: float, seed: int
 ) -> Callable[[str, torch.Size], Tensor]:
     def value(name: str, shape: torch.Size) -> Tensor:
         if not name.endswith((DOWN, UP)):
@@ -108,7 +111,7 @@ def _lora_values(
         fresh, bound = torch.zeros(shape), shape[1] ** -0.5
         if name.endswith(DOWN):
             fresh.uniform_(-bound, bound, generator=torch.Generator().manual_seed(seed_for(seed, name)))
-        if (given := start.tensors.get(name)) is not None:
+        if (given := initial.tensors.get(name)) is not None:
             fresh[: given.shape[0], : given.shape[1]] = given * (up_scale if name.endswith(UP) else 1)
         return fresh
 
@@ -118,7 +121,7 @@ def _lora_values(
 def _fill(
     denoiser: Denoiser,
     value: Callable[[str, torch.Size], Tensor],
-    storage: Storage,
+    storage: WeightStorage,
     shard: Callable[[nn.Module], None] = lambda unit: None,
 ) -> None:
     units: list[tuple[str, nn.Module]] = [
@@ -137,7 +140,7 @@ def _fill(
         shard(unit)
 
 
-def _place(owner: Any, attribute: str, tensor: Tensor, trainable: bool, name: str, storage: Storage) -> None:
+def _place(owner: Any, attribute: str, tensor: Tensor, trainable: bool, name: str, storage: WeightStorage) -> None:
     dtype = torch.float32 if trainable else storage.dtype_of(name, tensor.ndim)
     if dtype == torch.float8_e4m3fn:
         # A scale for each row: typical weights lie below fp8's smallest normal number.

@@ -14,8 +14,8 @@ from vacetune.distributed.devices import BYTES_FOR_LIBRARIES
 from vacetune.wan.block import Block, Recompute
 from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.offload import pinned_sizes
-from vacetune.wan.settings import Memory
-from vacetune.wan.storage import Storage
+from vacetune.wan.settings import MemoryConfig
+from vacetune.wan.storage import WeightStorage
 
 GB = 1e9
 # The share of the free memory that a plan may use. The rest is for the allocator's fragments and libraries' workspaces.
@@ -73,8 +73,8 @@ class Footprint:
     """
 
     denoiser: Denoiser  # with its adapter; its weights may be empty
-    storage: Storage
-    settings: Memory
+    storage: WeightStorage
+    settings: MemoryConfig
     tokens: int  # in one micro-batch
     shards: int = 1
     multiprocessors: int = 0  # as in `Kernels`

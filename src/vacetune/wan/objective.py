@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vacetune.wan.batch import Batch
 from vacetune.wan.denoiser import Denoiser
-from vacetune.wan.settings import Model
+from vacetune.wan.settings import ModelConfig
 
 _CPU = torch.device("cpu")
 
@@ -21,7 +21,7 @@ def schedule(device: torch.device = _CPU) -> tuple[Tensor, Tensor, Tensor]:
     return scheduler.sigmas.to(device), scheduler.timesteps.to(device), scheduler.linear_timesteps_weights.to(device)
 
 
-def levels_of(model: Model) -> range:
+def timestep_indices_of(model: ModelConfig) -> range:
     """The levels at which this model's denoiser works."""
     (lowest, beyond), timesteps = model.timesteps, schedule()[1]
     return range(int((timesteps >= beyond).sum()), int((timesteps >= lowest).sum()))
@@ -29,9 +29,11 @@ def levels_of(model: Model) -> range:
 
 def squared_errors(denoiser: Denoiser, batch: Batch) -> Tensor:
     """B x (R + T) x H x W, the mean over channels."""
-    sigmas, timesteps, _ = schedule(batch.levels.device)
-    sigma, clean = sigmas[batch.levels].view(-1, 1, 1, 1, 1), batch.clean.float()
-    prediction = denoiser((1 - sigma) * clean + sigma * batch.noise, timesteps[batch.levels], batch.text, batch.context)
+    sigmas, timesteps, _ = schedule(batch.timestep_indices.device)
+    sigma, clean = sigmas[batch.timestep_indices].view(-1, 1, 1, 1, 1), batch.clean.float()
+    prediction = denoiser(
+        (1 - sigma) * clean + sigma * batch.noise, timesteps[batch.timestep_indices], batch.text, batch.context
+    )
     return (prediction.float() - (batch.noise - clean)).square().mean(dim=1)
 
 
@@ -41,5 +43,5 @@ def weighted_mean(errors: Tensor, weights: Tensor) -> Tensor:
 
 
 def training_loss(denoiser: Denoiser, batch: Batch) -> Tensor:
-    level_weights = schedule(batch.levels.device)[2][batch.levels]
-    return (weighted_mean(squared_errors(denoiser, batch), batch.weights) * level_weights * batch.shares).sum()
+    timestep_weights = schedule(batch.timestep_indices.device)[2][batch.timestep_indices]
+    return (weighted_mean(squared_errors(denoiser, batch), batch.weights) * timestep_weights * batch.loss_scales).sum()

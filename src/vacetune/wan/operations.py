@@ -11,30 +11,30 @@ from torch import Tensor
 from torch.nn import functional
 
 
-def like(weight: Tensor, x: Tensor) -> Tensor:
+def cast_like(weight: Tensor, x: Tensor) -> Tensor:
     return weight.to(x.dtype)
 
 
 def linear(layer: Any, x: Tensor) -> Tensor:
     """An `nn.Linear`, or peft's LoRA layer around one. peft's own forward would copy every input to fp32."""
     base = getattr(layer, "base_layer", layer)
-    weight = like(base.weight, x)
+    weight = cast_like(base.weight, x)
     if hasattr(base, "weight_scale"):
-        weight = weight * like(base.weight_scale, x)
+        weight = weight * cast_like(base.weight_scale, x)
     rows = x.flatten(0, -2)
-    out = functional.linear(rows, weight, like(base.bias, x))
+    out = functional.linear(rows, weight, cast_like(base.bias, x))
     if base is not layer:
-        down = functional.linear(rows, like(layer.lora_A["default"].weight, x))
-        out.addmm_(down, like(layer.lora_B["default"].weight, x).T, alpha=layer.scaling["default"])
+        down = functional.linear(rows, cast_like(layer.lora_A["default"].weight, x))
+        out.addmm_(down, cast_like(layer.lora_B["default"].weight, x).T, alpha=layer.scaling["default"])
     return out.unflatten(0, x.shape[:-1])
 
 
 def rms_norm(norm: Any, x: Tensor) -> Tensor:
-    return functional.rms_norm(x, x.shape[-1:], like(norm.weight, x), norm.eps)
+    return functional.rms_norm(x, x.shape[-1:], cast_like(norm.weight, x), norm.eps)
 
 
 def layer_norm(norm: Any, x: Tensor) -> Tensor:
-    weight, bias = (None, None) if norm.weight is None else (like(norm.weight, x), like(norm.bias, x))
+    weight, bias = (None, None) if norm.weight is None else (cast_like(norm.weight, x), cast_like(norm.bias, x))
     return functional.layer_norm(x, x.shape[-1:], weight, bias, norm.eps)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vacetune.wan.batch import Latents, seeded_noise
 from vacetune.wan.denoiser import Denoiser
-from vacetune.wan.settings import Model, Sampling
+from vacetune.wan.settings import ModelConfig, SamplingConfig
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,10 @@ class Condition:
 
 @torch.no_grad()
 def generate(
-    model: Model,
-    denoiser_of: Callable[[Model], Denoiser],
+    model: ModelConfig,
+    denoiser_of: Callable[[ModelConfig], Denoiser],
     conditions: Sequence[Condition],
-    settings: Sampling,
+    settings: SamplingConfig,
     device: torch.device,
     on_step: Callable[[str], None] = lambda note: None,
 ) -> list[Tensor]:

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from vacetune.settings import Settings, UserPath
+from vacetune.settings import Mark, Settings, UserPath
 
 TEXT_TOKENS = 512
 MODEL_PARTS = ("denoiser", "vace", "text_encoder", "vae", "tokenizer")
@@ -27,21 +27,21 @@ Target = Literal[
 Attention = Literal["auto", "flash", "flash3", "flash4", "cudnn", "efficient", "math"]
 
 
-class Model(Settings):
-    name: str
-    path: UserPath | None
+class ModelConfig(Settings):
+    name: Annotated[str, Mark.FIXED_BY_TRAINING]
+    path: Annotated[UserPath | None, Mark.OPERATIONAL, Mark.PER_MACHINE]
     repo: str | None  # null for the miniature, which ships in the package
-    revision: str | None
+    revision: Annotated[str | None, Mark.OPERATIONAL]
     width: PositiveInt  # of the published denoiser, to catch a folder of the other size
     dtype: Literal["bfloat16", "float32"]
     max_frames: PositiveInt
-    default_batch_size: PositiveInt
+    default_batch_size: Annotated[PositiveInt, Mark.OPERATIONAL]
     wan_precision: bool = False  # keep in fp32 what Wan's own code keeps in fp32
-    denoiser_path: UserPath | None = None
-    vace_path: UserPath | None = None  # a VACE module that is stored apart from its base model
-    text_encoder_path: UserPath | None = None
-    vae_path: UserPath | None = None
-    tokenizer_path: UserPath | None = None
+    denoiser_path: Annotated[UserPath | None, Mark.OPERATIONAL, Mark.PER_MACHINE] = None
+    vace_path: Annotated[UserPath | None, Mark.OPERATIONAL, Mark.PER_MACHINE] = None
+    text_encoder_path: Annotated[UserPath | None, Mark.OPERATIONAL, Mark.PER_MACHINE] = None
+    vae_path: Annotated[UserPath | None, Mark.OPERATIONAL, Mark.PER_MACHINE] = None
+    tokenizer_path: Annotated[UserPath | None, Mark.OPERATIONAL, Mark.PER_MACHINE] = None
 
     @property
     def part_paths(self) -> dict[str, Path]:
@@ -64,12 +64,16 @@ class Model(Settings):
         return 0, float("inf")
 
     @property
-    def experts(self) -> "tuple[Model, ...]":
+    def experts(self) -> "tuple[ModelConfig, ...]":
         """The denoisers that sampling goes through, noisiest first."""
         return (self,)
 
 
-class TwoExperts(Model):
+# The name that the first release gave it, which users' files may hold as a `_target_`.
+Model = ModelConfig
+
+
+class TwoExperts(ModelConfig):
     expert: Literal["high", "low"]
     boundary: Annotated[int, Field(gt=5, lt=1000)]
 
@@ -99,15 +103,15 @@ class TwoExperts(Model):
         return (self.boundary, float("inf")) if self.expert == "high" else (0, self.boundary)
 
     @property
-    def experts(self) -> tuple[Model, ...]:
+    def experts(self) -> tuple[ModelConfig, ...]:
         return self.replace(expert="high"), self.replace(expert="low")
 
 
-class Adapter(Settings):
-    init: UserPath | None
+class AdapterConfig(Settings):
+    init: Annotated[UserPath | None, Mark.OPERATIONAL]
 
 
-class Lora(Adapter):
+class Lora(AdapterConfig):
     rank: PositiveInt
     alpha: PositiveFloat
     targets: Annotated[
@@ -117,21 +121,21 @@ class Lora(Adapter):
     ]
 
 
-class Full(Adapter):
+class Full(AdapterConfig):
     """Trains every weight of the VACE branch."""
 
 
-class Objective(Settings):
+class ObjectiveConfig(Settings):
     foreground_weight: PositiveFloat
     noise_levels: Literal["spread", "independent"]
 
 
-class Memory(Settings):
-    recompute: Literal["auto", "none", "selective", "full"]
-    budget_gb: PositiveFloat | None
+class MemoryConfig(Settings):
+    recompute: Annotated[Literal["auto", "none", "selective", "full"], Mark.OPERATIONAL]
+    budget_gb: Annotated[PositiveFloat | None, Mark.OPERATIONAL]
     fp8: bool
-    stream_blocks: bool
-    offload_activations: bool | None
+    stream_blocks: Annotated[bool, Mark.OPERATIONAL]
+    offload_activations: Annotated[bool | None, Mark.OPERATIONAL]
 
     @property
     def needs_recompute(self) -> bool:
@@ -147,7 +151,7 @@ class Memory(Settings):
         return self
 
 
-class Sampling(Settings):
+class SamplingConfig(Settings):
     steps: PositiveInt
     guidance: NonNegativeFloat
     shift: PositiveFloat

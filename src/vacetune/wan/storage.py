@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 
 from vacetune.distributed.devices import has_bf16
-from vacetune.wan.settings import Memory, Model
+from vacetune.wan.settings import MemoryConfig, ModelConfig
 
 
 @dataclass(frozen=True)
-class Storage:
+class WeightStorage:
     device: torch.device
     dtype: torch.dtype  # of the frozen weights
     fp8: bool = False
@@ -17,7 +17,7 @@ class Storage:
     wan_precision: bool = False
 
     @classmethod
-    def of(cls, model: Model, memory: Memory, device: torch.device) -> "Storage":
+    def of(cls, model: ModelConfig, memory: MemoryConfig, device: torch.device) -> "WeightStorage":
         return cls(device, getattr(torch, model.dtype), memory.fp8, memory.stream_blocks, model.wan_precision)
 
     @property

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 
 from vacetune.errors import UserError
 from vacetune.wan.folder import ModelFolder
-from vacetune.wan.settings import TEXT_TOKENS, Model
+from vacetune.wan.settings import TEXT_TOKENS, ModelConfig
 
 BYTES_IN_A_TOKEN = 4
 
@@ -25,7 +25,7 @@ def load_tokenizer(file: Path) -> Callable[[str], list[int]]:
     return lambda caption: tokenizer.encode(whitespace_clean(basic_clean(caption))).ids
 
 
-def token_counter(model: Model) -> Callable[[str], int]:
+def token_counter(model: ModelConfig) -> Callable[[str], int]:
     """Exact where the tokenizer is on the disk, and otherwise a guess from the caption's length."""
     files = ModelFolder(model, model.local_folder).files("tokenizer")
     if files and files[0].suffix == ".json" and files[0].exists():

@@ -103,7 +103,7 @@ class WeightFiles(Weights):
     def __init__(self, paths: Sequence[Path], folder: Path | None = None, part: str = "denoiser") -> None:
         self.paths, self.origin, self.shapes = list(paths), str(paths[0]), {}
         self.fp8_files: set[Path] = set()
-        self._homes: dict[str, tuple[Path, str] | Tensor] = {}
+        self._locations: dict[str, tuple[Path, str] | Tensor] = {}
         described = (folder or paths[0].parent) / ARCHITECTURES
         self.own_architectures = read_json(described) if described.exists() else []
         for path in paths:
@@ -125,7 +125,7 @@ class WeightFiles(Weights):
             tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
             tensors = tensors.get("model_state", tensors)
             found = {key: (list(tensor.shape), str(tensor.dtype), tensor) for key, tensor in tensors.items()}
-        for key, (shape, dtype, home) in found.items():
+        for key, (shape, dtype, location) in found.items():
             if not (name := published_key(part, key)):
                 continue
             if _SCALE_OF_A_QUANTISED_WEIGHT.search(key) or _INTEGERS.fullmatch(dtype):
@@ -135,15 +135,15 @@ class WeightFiles(Weights):
                 )
             if dtype.startswith(("F8", "torch.float8")):
                 self.fp8_files.add(path)
-            self.shapes[name], self._homes[name] = shape, home
+            self.shapes[name], self._locations[name] = shape, location
 
     def __getitem__(self, name: str) -> Tensor:
-        home = self._homes[name]
-        if isinstance(home, Tensor):
-            return home
+        location = self._locations[name]
+        if isinstance(location, Tensor):
+            return location
         # Opened for each tensor, so that the pages of a large shard are let go as we pass them.
-        with safe_open(home[0], "pt") as file:
-            return file.get_tensor(home[1])
+        with safe_open(location[0], "pt") as file:
+            return file.get_tensor(location[1])
 
 
 def empty_module(class_path: str, arguments: Mapping[str, Any]) -> Any:
@@ -151,5 +151,5 @@ def empty_module(class_path: str, arguments: Mapping[str, Any]) -> Any:
         return pkgutil.resolve_name(class_path)(**arguments).eval().requires_grad_(False)
 
 
-def fill(module: nn.Module, weights: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype) -> None:
+def load_weights(module: nn.Module, weights: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype) -> None:
     module.load_state_dict({name: weights[name].to(device, dtype) for name in weights}, assign=True)

@@ -1,1 +1,1 @@
-"""One module for each command. They wire the layers below together."""
+"""What each command does, as plain typed functions that know nothing of Hydra or of what was typed."""

@@ -1,15 +1,15 @@
-"""`vacetune check`"""
+"""Decoding a whole dataset, to list its faults and show what the model will see."""
 
 import base64
-import sys
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import cv2
 
 from vacetune import console
 from vacetune.cache.size import entry_bytes
-from vacetune.config.schema import Job, Run
+from vacetune.config.schema import RunConfig
 from vacetune.console import counted
 from vacetune.data.audit import dataset_warnings, pixel_warnings, setting_warnings
 from vacetune.data.dataset import PlateDataset
@@ -18,10 +18,10 @@ from vacetune.data.plan import by_bucket
 from vacetune.data.types import Clip
 from vacetune.distributed.ranks import Ranks
 from vacetune.pages import write_report
-from vacetune.threads import ahead, cores
+from vacetune.threads import cores, prefetch_map
 from vacetune.wan.settings import TEXT_TOKENS
 from vacetune.wan.tokens import token_counter
-from vacetune.workflows.inputs import Inputs, findings_of
+from vacetune.workflows.inputs import Inputs, scan_dataset
 
 MAX_SHEETS = 100
 NAMED_CLIPS = 3
@@ -29,17 +29,20 @@ NAMED_CLIPS = 3
 
 @dataclass
 class Review:
+    """What `check` finds in the clips that have no fault."""
+
     warnings: list[tuple[str, str]] = field(default_factory=list)  # clip id, or nothing, and the warning
     buckets: list[tuple[object, int, int]] = field(default_factory=list)
     sheets: list[dict[str, str]] = field(default_factory=list)
     cache_bytes: int = 0
 
 
-def run(job: Job) -> None:
-    findings = findings_of(job.run, Ranks(), refresh=True)
-    clips = [clip for finding in findings for clip in finding.clips]
-    faults = [fault for finding in findings for fault in finding.faults]
-    review = _review(job.run, Inputs.of(job.run, clips, {})) if clips else Review()
+def check(config: RunConfig, output_dir: Path) -> list[str]:
+    """Print the findings, write `report.html` into `output_dir`, and return the faults. It needs no model."""
+    scan_results = scan_dataset(config, Ranks(), refresh=True)
+    clips = [clip for result in scan_results for clip in result.clips]
+    faults = [fault for result in scan_results for fault in result.faults]
+    review = _review(Inputs.of(config.settled(clips, 1), clips, {})) if clips else Review()
 
     alike = defaultdict(list)
     for id, warning in review.warnings:
@@ -55,7 +58,7 @@ def run(job: Job) -> None:
     summary = (
         f"{counted(len(clips), 'good clip')}, {counted(len(faults), 'fault')}, "
         f"{counted(len(review.warnings), 'warning')}. "
-        f"With model={job.run.model.name}, the cache will take about {size}."
+        f"With model={config.model.name}, the cache will take about {size}."
     )
     warnings = [f"{id} {warning}" for id, warning in review.warnings]
     page = {
@@ -65,38 +68,36 @@ def run(job: Job) -> None:
         "buckets": review.buckets,
         "sheets": review.sheets,
     }
-    report = write_report(job.folder, "check.html", title="vacetune check", clip_count=len(clips), **page)
+    report = write_report(output_dir, "check.html", title="vacetune check", clip_count=len(clips), **page)
     console.say(f"{summary}\nContact sheets: {report}")
-    if faults:
-        sys.exit(1)
+    return faults
 
 
-def _review(run: Run, inputs: Inputs) -> Review:
-    dataset, clips, review, tokens, pixels = inputs.dataset, inputs.clips, Review(), token_counter(run.model), {}
-    looks = console.tracked(
-        "Looking at frames", ahead(lambda clip: pixel_warnings(dataset, clip), clips, cores()), len(clips)
+def _review(inputs: Inputs) -> Review:
+    config = inputs.config
+    dataset, clips, review, tokens, pixels = inputs.dataset, inputs.clips, Review(), token_counter(config.model), {}
+    looks = console.with_progress(
+        "Looking at frames", prefetch_map(lambda clip: pixel_warnings(dataset, clip), clips, cores()), len(clips)
     )
     for clip, (warnings, pixels[clip.id]) in zip(clips, looks, strict=True):
         review.warnings += [
             (clip.id, warning) for warning in (*setting_warnings(dataset, clip, tokens, TEXT_TOKENS), *warnings)
         ]
-    plan = inputs.plan(run)
+    plan = inputs.plan
     review.warnings += [("", warning) for warning in dataset_warnings(dataset, inputs.split, pixels, plan.batch_size)]
 
     held_out = Counter({shape: len(each) for shape, each in by_bucket(dataset, inputs.split.held_out).items()})
     review.buckets = [
         (shape, len(plan.buckets.get(shape, ())), held_out[shape]) for shape in sorted({*plan.buckets, *held_out})
     ]
-    recipes = plan.recipes(range(1, run.trainer.steps + 1)) + [
-        each for probe in inputs.probes(run) for each in probe.recipes
-    ]
-    value_bytes = 4 if run.model.dtype == "float32" else 2
+    recipes = inputs.recipes_after(0)
+    value_bytes = 4 if config.model.dtype == "float32" else 2
     review.cache_bytes = sum(entry_bytes(recipe, value_bytes) for recipe in recipes)
 
     warned = {id for id, _ in review.warnings}
     shown = sorted(clips, key=lambda clip: clip.id not in warned)[:MAX_SHEETS]
     review.sheets = list(
-        console.tracked("Drawing sheets", ahead(lambda clip: _sheet(dataset, clip), shown, 2), len(shown))
+        console.with_progress("Drawing sheets", prefetch_map(lambda clip: _sheet(dataset, clip), shown, 2), len(shown))
     )
     return review
 

@@ -1,61 +1,52 @@
-"""`vacetune evaluate`"""
+"""Scoring a run's adapter beside its base model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from vacetune import console
-from vacetune.config.schema import Job
-from vacetune.evaluation.cases import Probe, probes_for
+from vacetune.config.schema import RunConfig
+from vacetune.evaluation.cases import ValidationCase, validation_cases
 from vacetune.evaluation.metrics import Scores, intervals, means
 from vacetune.evaluation.report import write_run_report
-from vacetune.runs.metrics_file import MetricsFile
 from vacetune.storage.files import write_json
-from vacetune.wan.denoiser import Denoiser
-from vacetune.wan.settings import Model
-from vacetune.workflows.hardware import join_ranks
-from vacetune.workflows.inputs import open_inputs
-from vacetune.workflows.pretrained import BaseModel, advice_on_memory
-from vacetune.workflows.trained_run import (
-    Trained,
-    chosen_clips,
-    denoisers,
-    inference_kernels,
-    inference_settings,
-    require_base,
-    trained_experts,
-)
+from vacetune.workflows.inference import ClipChoice, Inference
+from vacetune.workflows.pretrained import explain_out_of_memory
+from vacetune.workflows.trained_run import TrainedExperts, TrainedRun
 
 EVALUATION_VERSION = 1
 
 
-def run(job: Job) -> None:
-    experts = trained_experts(job)
-    lead = next(iter(experts.values()))
-    settings = inference_settings(job, lead)
-    ranks = join_ranks(settings)
-    inputs = open_inputs(settings, ranks)
-    clips, kind = chosen_clips(job, lead, inputs)
-    donors = list({clip.id: clip for clip in clips + inputs.clips}.values())
-    probes = probes_for(inputs.dataset, clips, donors)
-    with advice_on_memory():
-        base = BaseModel.open(settings, ranks, inputs.dataset, job.folder)
-        require_base(base.digests, lead)
-        kernels = inference_kernels(base, [probe.recipe for probe in probes])
-        captions = [text for clip in clips for text in (clip.caption, *settings.sampling.captions(clip.caption))]
-        base.fill([recipe for probe in probes for recipe in probe.recipes], captions)
-        before = _scores(base, denoisers(base, {}, kernels), probes, job.folder / "samples" / "base")
-        after = _scores(base, denoisers(base, experts, kernels), probes, job.folder / "samples" / "adapter")
-    evaluation = _compared(before, after) | {"run": str(lead.folder), "step": lead.step, "scored_on": kind}
-    ranks.first(lambda: _write(job.folder, evaluation, lead))
+def evaluate(
+    config: RunConfig, experts: TrainedExperts, output_dir: Path, choice: ClipChoice | None = None
+) -> dict[str, Any]:
+    """Write `evaluation.json`, the samples and a report into `output_dir`, and return the file's contents."""
+    stages = [output_dir / "samples" / name for name in ("base", "adapter")]
+    with explain_out_of_memory():
+        inference = Inference.open(config, experts, output_dir, choice or ClipChoice(), needs_target=True)
+        clips, inputs = inference.clips, inference.inputs
+        donors = list({clip.id: clip for clip in clips + inputs.clips}.values())
+        cases = validation_cases(inputs.dataset, clips, donors)
+        captions = [text for clip in clips for text in (clip.caption, *config.sampling.captions(clip.caption))]
+        inference.pretrained.fill_cache([recipe for case in cases for recipe in case.recipes], captions)
+        before = _scores(inference, cases, stages[0], with_adapter=False)
+        after = _scores(inference, cases, stages[1], with_adapter=True)
+    trained = experts.primary
+    about = {"run": str(trained.folder.path), "step": trained.step, "scored_on": inference.clip_kind}
+    evaluation = _compared(before, after) | about
+    inference.pretrained.ranks.run_on_first(lambda: _write(output_dir, stages, evaluation, trained))
+    return evaluation
 
 
 def _scores(
-    base: BaseModel, denoiser_of: Callable[[Model], Denoiser], probes: Sequence[Probe], folder: Path
+    inference: Inference, cases: Sequence[ValidationCase], samples_dir: Path, with_adapter: bool
 ) -> dict[str, Scores]:
-    console.say(f"Scoring the {folder.name} model on {console.counted(len(probes), 'clip')}")
-    losses = base.scorer.losses(denoiser_of(base.run.model), probes, with_gains=True)
-    samples = base.scorer.samples(denoiser_of, [probe.recipe for probe in probes], folder)
+    """By clip id."""
+    console.say(f"Scoring the {samples_dir.name} model on {console.counted(len(cases), 'clip')}")
+    scorer, denoiser_of = inference.pretrained.scorer, partial(inference.denoiser, with_adapter=with_adapter)
+    losses = scorer.losses(denoiser_of(scorer.model), cases, with_gains=True)
+    samples = scorer.samples(denoiser_of, [case.recipe for case in cases], samples_dir)
     return {id: losses[id] | samples[id] for id in losses}
 
 
@@ -74,11 +65,11 @@ def _compared(before: dict[str, Scores], after: dict[str, Scores]) -> dict[str, 
     }
 
 
-def _write(folder: Path, evaluation: dict[str, Any], lead: Trained) -> None:
+def _write(folder: Path, stages: Sequence[Path], evaluation: dict[str, Any], trained: TrainedRun) -> None:
     write_json(folder / "evaluation.json", evaluation)
     clips = console.counted(len(evaluation["clips"]), f"{evaluation['scored_on']} clip")
-    summary = f"{lead.folder} at step {lead.step}, on {clips}."
-    report = write_run_report(folder, summary, MetricsFile(lead.folder).rows(), lead.record.config, evaluation)
+    summary = f"{trained.folder.path} at step {trained.step}, on {clips}."
+    report = write_run_report(folder, stages, summary, trained.folder.metrics.rows(), trained.record.config, evaluation)
     rows = [
         (
             name,

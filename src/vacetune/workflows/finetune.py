@@ -2,196 +2,228 @@
 
 import gc
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import partial
 
 from vacetune import console
-from vacetune.config.schema import Job, Run
+from vacetune.config.schema import RunConfig
 from vacetune.data.media.panels import contact_sheet
-from vacetune.data.plan import Plan
 from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
 from vacetune.evaluation.validator import Validator
 from vacetune.runs import environment
-from vacetune.runs.metrics_file import MetricsFile
-from vacetune.runs.record import Record, Start, differences, require_continuable
+from vacetune.runs.changes import differences, require_continuable
+from vacetune.runs.folder import RunFolder, step_dir, step_dirs
+from vacetune.runs.record import RunRecord, RunResult, RunStart
 from vacetune.storage.tensors import tensors_digest
-from vacetune.training import checkpoint_io, loop
-from vacetune.training.checkpoint_policy import Checkpoints, saved_in
+from vacetune.training import loop
+from vacetune.training.checkpoint_policy import CheckpointManager
 from vacetune.training.loader import Loader
-from vacetune.training.model_setup import choose_layout, load_state
+from vacetune.training.model_setup import Layout, choose_layout, load_state
 from vacetune.training.settings import Wandb
+from vacetune.training.state import TrainState
 from vacetune.training.tracker import Tracker
 from vacetune.training.wandb_run import WandbRun
-from vacetune.wan.adapter_file import Learned
-from vacetune.wan.loading import denoiser_files
-from vacetune.wan.objective import levels_of
+from vacetune.wan.adapter_file import AdapterWeights
+from vacetune.wan.denoiser import Denoiser
+from vacetune.wan.loading import denoiser_files, load_for_inference
+from vacetune.wan.objective import timestep_indices_of
+from vacetune.wan.settings import ModelConfig
 from vacetune.workflows.cache import fill_for_training
 from vacetune.workflows.inputs import Inputs
-from vacetune.workflows.memory_plan import announce_layout, denoiser_provider, keep_tiles
-from vacetune.workflows.pretrained import BaseModel, advice_on_memory
-from vacetune.workflows.results import describe, write_results
+from vacetune.workflows.memory_plan import announce_layout, keep_tiles
+from vacetune.workflows.pretrained import Pretrained, explain_out_of_memory
+from vacetune.workflows.results import describe_results, write_results
 
 PLATES_FOR_WANDB = 8
 
 
 @dataclass(frozen=True)
 class Finetune:
-    job: Job
-    settings: Run
-    ranks: Ranks
+    """One start of a run, on one rank, in a folder that this job has locked."""
+
     inputs: Inputs
+    ranks: Ranks
+    folder: RunFolder
+    choices: Mapping[str, str]
+    sweep: str | None
 
-    def run(self, stored: Record | None, replayed: Record | None) -> float | None:
-        folder, settings = self.job.folder, self.settings
-        base = BaseModel.open(settings, self.ranks, self.inputs.dataset, folder)
-        start = Learned.read(settings.adapter.init) if settings.adapter.init else None
-        if start:
-            start.require_fit(denoiser_files(base.folder, settings.model).shapes)
-            _warn_of_another_control(start, settings)
-        record = self._new_record(base, start, stored or replayed)
-        changes = require_continuable(folder, stored, record) if stored else []
-        if (
-            stored
-            and stored.result
-            and stored.result.step == settings.trainer.steps
-            and (folder / "adapter.safetensors").exists()
-        ):
+    @property
+    def config(self) -> RunConfig:
+        return self.inputs.config
+
+    @property
+    def checkpoints(self) -> CheckpointManager:
+        return CheckpointManager(self.folder, self.config.checkpoint, self.config.trainer.steps)
+
+    def run(self, stored: RunRecord | None, replayed: RunRecord | None) -> RunResult:
+        """`stored` is the record that the folder already holds."""
+        config, folder = self.config, self.folder
+        pretrained = Pretrained.open(self.inputs, self.ranks, folder.path)
+        initial = self._initial_weights(pretrained)
+        record = self._new_record(pretrained, initial, stored or replayed)
+        changes = require_continuable(folder.path, stored, record, config) if stored else []
+        if stored and stored.result and stored.result.step == config.trainer.steps and folder.adapter_file.exists():
             console.say("This run has already finished. Raise trainer.steps to train it further.")
-            describe(folder, stored)
-            return stored.result.val_loss
+            describe_results(folder, stored)
+            return stored.result
 
-        checkpoints = Checkpoints(folder, settings.checkpoint, settings.trainer.steps)
-        step = self.ranks.first(lambda: self._starting_step(checkpoints, stored, changes))
+        step = self.ranks.run_on_first(lambda: self._starting_step(stored, changes))
         if stored:
             record = stored.model_copy(update={"config": record.config, "choices": record.choices, "result": None})
-        if replayed:
-            record.memory, record.attention = replayed.memory, replayed.attention
-            record.vae_encode_room = replayed.vae_encode_room
         record.starts.append(self._start(step, changes))
         try:
-            with advice_on_memory(), self._wandb(record) as wandb:
-                self._train(base, record, checkpoints, start, wandb)
+            with explain_out_of_memory(), self._wandb(record) as wandb:
+                layout = self._choose_layout(pretrained, record, replayed or record)
+                self._train(pretrained, record, layout, initial, wandb)
         finally:
             # The next job of a sweep needs the device to itself.
             gc.collect()
-            base.vae.release()
-        record = self.ranks.first(lambda: write_results(folder, settings, record))
-        describe(folder, record)
-        return record.result.val_loss if record.result else None
+            pretrained.vae.release()
+        record.result = self.ranks.run_on_first(lambda: write_results(folder, config, record))
+        describe_results(folder, record)
+        return record.result
+
+    def _choose_layout(self, pretrained: Pretrained, record: RunRecord, earlier: RunRecord) -> Layout:
+        """Repeats the choices in `earlier` where they still apply, and notes the outcome in `record`."""
+        config, shapes, vae = self.config, self.inputs.plan.buckets, pretrained.vae
+        layout = choose_layout(config, denoiser_files(pretrained.folder, config.model), shapes, self.ranks, earlier)
+        layout.make_room_for(vae, encodes_at_each_step=not config.cache.enabled)
+        record.memory, record.attention = layout.memory_choice, layout.attention_choice
+        record.vae_encode_room = keep_tiles(vae, earlier.vae_encode_room, shapes)
+        announce_layout(config, layout, vae, shapes, self.ranks)
+        return layout
 
     def _train(
-        self, base: BaseModel, record: Record, checkpoints: Checkpoints, start: Learned | None, wandb: WandbRun | None
+        self,
+        pretrained: Pretrained,
+        record: RunRecord,
+        layout: Layout,
+        initial: AdapterWeights | None,
+        wandb: WandbRun | None,
     ) -> None:
-        folder, settings, ranks, step = self.job.folder, self.settings, self.ranks, record.starts[-1].from_step
-        plan, probes = self.inputs.plan(settings), self.inputs.probes(settings)
-        weights = denoiser_files(base.folder, settings.model)
-        layout = choose_layout(settings, weights, plan.buckets, ranks, record)
-        record.memory, record.attention = layout.memory_choice, layout.attention_choice
-        layout.make_room_for(base.vae, encodes_at_each_step=not settings.cache.enabled)
-        record.vae_encode_room = keep_tiles(base.vae, record.vae_encode_room, plan.buckets)
-        announce_layout(settings, layout, base.vae, plan.buckets, ranks)
-        fill_for_training(base, plan, probes, after_step=step)
-        state = load_state(settings, weights, layout, ranks, start)
+        config, ranks, step = self.config, self.ranks, record.starts[-1].from_step
+        fill_for_training(pretrained, self.inputs, after_step=step)
+        state = load_state(config, denoiser_files(pretrained.folder, config.model), layout, ranks, initial)
         if step:
-            checkpoint_io.restore(state, checkpoints.path(step), step)
-        ranks.first(lambda: self._reopen(record))
-        tracker = Tracker(folder, ranks, wandb, step)
+            self.checkpoints.restore(state, step)
+        ranks.run_on_first(lambda: self._mark_unfinished(record))
+        tracker = Tracker(self.folder.metrics, ranks, wandb, step)
         if wandb and not step:
-            self._log_first_plates(wandb, plan)
-        loader = Loader(plan, base.encodings, settings.trainer, settings.objective, levels_of(settings.model), ranks)
-        validator = Validator(
-            settings.validation,
-            base.scorer,
-            probes,
-            denoiser_provider(base, state, layout),
-            folder,
-            settings.trainer.steps,
+            self._log_first_plates(wandb)
+        timestep_indices = timestep_indices_of(config.model)
+        loader = Loader(
+            self.inputs.plan, pretrained.encodings, config.trainer, config.objective, timestep_indices, ranks
         )
-        loop.train(state, loader, validator, checkpoints, tracker)
+        validator = Validator(
+            config.validation,
+            pretrained.scorer,
+            self.inputs.validation_cases,
+            partial(_denoiser_of, pretrained, state, layout),
+            partial(step_dir, self.folder.samples_dir),
+            config.trainer.steps,
+        )
+        loop.train(state, loader, validator, self.checkpoints, tracker)
 
-    def _new_record(self, base: BaseModel, start: Learned | None, earlier: Record | None) -> Record:
-        return Record(
+    def _initial_weights(self, pretrained: Pretrained) -> AdapterWeights | None:
+        """What `adapter.init` names, checked against the model."""
+        config = self.config
+        if config.adapter.init is None:
+            return None
+        initial = AdapterWeights.read(config.adapter.init)
+        initial.require_fit(denoiser_files(pretrained.folder, config.model).shapes)
+        if "control" in initial.preprocessing:
+            before = {
+                "control": initial.preprocessing["control"],
+                "data.max_seg_id": initial.preprocessing["max_seg_id"],
+            }
+            now = {"control": config.as_tree()["control"], "data.max_seg_id": config.data.max_seg_id}
+            if changes := [line for _, line in differences(before, now)]:
+                console.warn(f"{initial.origin} was trained on other controls than this run's ({'; '.join(changes)}).")
+        return initial
+
+    def _new_record(
+        self, pretrained: Pretrained, initial: AdapterWeights | None, earlier: RunRecord | None
+    ) -> RunRecord:
+        return RunRecord(
             id=secrets.token_hex(6),
-            config=self.settings.as_config(),
-            choices=dict(self.job.choices),
+            config=self.config.as_tree(),
+            choices=dict(self.choices),
             code=environment.code(),
             packages=environment.packages(),
             hardware=environment.hardware(self.ranks),
-            data=self.ranks.first(lambda: self.inputs.summary(earlier)),
-            plugins=self.settings.plugins(),
-            weights=base.digests | ({"initial adapter": tensors_digest(start.tensors)} if start else {}),
+            data=self.ranks.run_on_first(lambda: self.inputs.summary(earlier)),
+            plugins=self.config.plugins(),
+            weights=pretrained.digests | ({"initial adapter": tensors_digest(initial.tensors)} if initial else {}),
         )
 
-    def _start(self, step: int, changes: list[str]) -> Start:
-        return Start(
+    def _start(self, step: int, changes: list[str]) -> RunStart:
+        return RunStart(
             time=datetime.now(UTC).isoformat(timespec="seconds"),
             from_step=step,
-            to_step=self.settings.trainer.steps,
+            to_step=self.config.trainer.steps,
             changes=changes,
             code=environment.code(),
             packages=environment.packages(),
             hardware=environment.hardware(self.ranks),
         )
 
-    def _starting_step(self, checkpoints: Checkpoints, stored: Record | None, changes: list[str]) -> int:
-        folder = self.job.folder
+    def _starting_step(self, stored: RunRecord | None, changes: list[str]) -> int:
+        """The step of the checkpoint to continue from, or 0. A run that has lost its progress is refused."""
+        folder = self.folder
         if stored is None:
-            if saved_in(folder / "checkpoints") or (folder / "adapter.safetensors").exists():
+            if step_dirs(folder.checkpoints_dir) or folder.adapter_file.exists():
                 raise UserError(
-                    f"{folder} holds a run's results but no run.json. Restore that, or set another hydra.run.dir."
+                    f"{folder.path} holds a run's results but no {folder.record_file.name}. "
+                    "Restore that, or set another hydra.run.dir."
                 )
             return 0
-        step = checkpoints.newest_whole_step()
-        reached = max((row["step"] for row in MetricsFile(folder).rows()), default=0)
+        step = self.checkpoints.newest_intact_step()
+        reached = max((row["step"] for row in folder.metrics.rows()), default=0)
         if step:
             console.say("\n".join([f"Continuing from step {step}", *(f"  {change}" for change in changes)]))
         elif stored.result or stored.starts[-1].from_step or 0 < stored.config["checkpoint"]["every"] < reached:
-            raise UserError(f"The checkpoints of {folder} are gone. Restore them, or start again in a new folder.")
+            raise UserError(f"The checkpoints of {folder.path} are gone. Restore them, or start again in a new folder.")
         else:
-            console.warn(f"The run in {folder} ended before its first checkpoint, so it starts again from step 0.")
+            console.warn(f"The run in {folder.path} ended before its first checkpoint, so it starts again from step 0.")
         return step
 
-    def _reopen(self, record: Record) -> None:
-        """An adapter in the folder means a finished run, so that of a run which is being extended steps aside."""
-        folder = self.job.folder
-        if (folder / "adapter.safetensors").exists():
-            (folder / "adapter.safetensors").rename(folder / f"adapter-step-{record.starts[-2].to_step:06}.safetensors")
-        record.write(folder)
+    def _mark_unfinished(self, record: RunRecord) -> None:
+        """An adapter in the folder means that the run has finished, so a run that is extended renames its old one."""
+        if self.folder.adapter_file.exists():
+            self.folder.adapter_file.rename(self.folder.earlier_adapter_file(record.starts[-2].to_step))
+        self.folder.write_record(record)
 
     @contextmanager
-    def _wandb(self, record: Record) -> Iterator[WandbRun | None]:
-        logger, job = self.settings.logger, self.job
-        if not (isinstance(logger, Wandb) and self.ranks.is_first):
+    def _wandb(self, record: RunRecord) -> Iterator[WandbRun | None]:
+        logger, run_dir = self.config.logger, self.folder.path
+        if not (isinstance(logger, Wandb) and self.ranks.is_main):
             yield None
             return
-        name = f"{job.sweep}/{job.folder.name}" if job.sweep else job.folder.name
-        wandb = WandbRun(
-            logger.replace(name=logger.name or name, group=logger.group or job.sweep),
-            job.folder,
-            record.id,
-            record.config,
-        )
-        failed = True
+        name = f"{self.sweep}/{run_dir.name}" if self.sweep else run_dir.name
+        named = logger.replace(name=logger.name or name, group=logger.group or self.sweep)
+        wandb, failed = WandbRun(named, run_dir, record.id, record.config), True
         try:
             yield wandb
             failed = False
         finally:
             wandb.finish(failed)
 
-    def _log_first_plates(self, wandb: WandbRun, plan: Plan) -> None:
-        dataset, draws = self.inputs.dataset, plan.draws(1)[:PLATES_FOR_WANDB]
-        sheets = [
-            (contact_sheet(dataset[draw.recipe], dataset.control.channels), draw.recipe.caption) for draw in draws
-        ]
+    def _log_first_plates(self, wandb: WandbRun) -> None:
+        dataset = self.inputs.dataset
+        recipes = [sample.recipe for sample in self.inputs.plan.samples_of(1)[:PLATES_FOR_WANDB]]
+        sheets = [(contact_sheet(dataset[recipe], dataset.control.channels), recipe.caption) for recipe in recipes]
         wandb.log(0, {}, images=sheets)
 
 
-def _warn_of_another_control(start: Learned, settings: Run) -> None:
-    if "control" in start.preprocessing:
-        before = {"control": start.preprocessing["control"], "data.max_seg_id": start.preprocessing["max_seg_id"]}
-        now = {"control": settings.as_config()["control"], "data.max_seg_id": settings.data.max_seg_id}
-        if changes := [line for _, line in differences(before, now)]:
-            console.warn(f"{start.origin} was trained on other controls than this run's ({'; '.join(changes)}).")
+def _denoiser_of(pretrained: Pretrained, state: TrainState, layout: Layout, expert: ModelConfig) -> Denoiser:
+    """The model under training; or the other expert of a pair, loaded just for sampling and kept on the host."""
+    if expert == pretrained.config.model:
+        return state.denoiser
+    storage = replace(pretrained.storage, stream_blocks=True)
+    other = load_for_inference(denoiser_files(pretrained.folder, expert), storage, None)
+    other.use_kernels(layout.kernels)
+    return other

@@ -1,12 +1,17 @@
 """Joining the ranks, and saying what the hardware means for a model before anything is downloaded."""
 
-from vacetune.config.schema import Run
+from pathlib import Path
+
+from vacetune.config.schema import RunConfig
 from vacetune.console import say, warn
 from vacetune.distributed.devices import device_name, has_bf16
 from vacetune.distributed.ranks import Ranks, join
+from vacetune.errors import UserError
+from vacetune.runs.changes import differences
+from vacetune.settings import Mark
 
 
-def join_ranks(config: Run) -> Ranks:
+def join_ranks(config: RunConfig) -> Ranks:
     ranks, model = join(config.trainer.timeout_minutes, config.trainer.device), config.model
     on_cpu = ranks.device.type == "cpu"
     if on_cpu and model.repo and config.trainer.device == "auto":
@@ -23,3 +28,15 @@ def join_ranks(config: Run) -> Ranks:
                 "weights. That is several times slower and doubles the activations. Try `vacetune preflight` first."
             )
     return ranks
+
+
+def require_one_job(config: RunConfig, ranks: Ranks, run_dir: Path) -> None:
+    """Collective. The ranks must have the same config, and see the same run folder and cache."""
+    first, *others = ranks.gather(config.as_tree())
+    per_machine = config.marked_keys(Mark.PER_MACHINE)
+    for rank, tree in enumerate(others, 1):
+        if lines := [f"  {line}" for key, line in differences(first, tree) if key not in per_machine]:
+            advice = "Start every rank with the same command. A random sweeper needs a seed."
+            raise UserError("\n".join([f"The config differs between rank 0 and rank {rank}:", *lines, advice]))
+    ranks.require_shared(run_dir, "hydra.run.dir")
+    ranks.require_shared(config.cache.dir, "cache.dir")

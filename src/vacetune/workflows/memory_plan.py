@@ -1,34 +1,31 @@
-"""What is said of the denoiser that is trained, and how validation gets at it."""
+"""How the denoiser and the VAE share a device's memory, and what a run says of that at its start."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 
-from vacetune.config.schema import Run
+from vacetune.config.schema import RunConfig
 from vacetune.console import counted, say, warn
 from vacetune.data.types import Shape
 from vacetune.distributed.devices import device_name
 from vacetune.distributed.ranks import Ranks
 from vacetune.training.model_setup import Layout
-from vacetune.training.state import State
-from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.encoders import VideoEncoder
-from vacetune.wan.loading import denoiser_files, load_for_inference
 from vacetune.wan.memory import GB
-from vacetune.wan.settings import Model
 from vacetune.wan.vae_tiles import Direction, Tiling
-from vacetune.workflows.pretrained import BaseModel
 
 
-def peak_bytes(config: Run, layout: Layout, vae: VideoEncoder, shapes: Collection[Shape]) -> float:
+def peak_bytes(config: RunConfig, layout: Layout, vae: VideoEncoder, shapes: Collection[Shape]) -> float:
     """The larger of a step's estimate, and the VAE's beside the loaded denoiser."""
     beside = [vae.peak_bytes(direction, *shape[:2]) for direction in _vae_work(config) for shape in shapes]
     return max(layout.step_bytes, layout.footprint.resident_bytes + max(beside, default=0))
 
 
-def announce_layout(config: Run, layout: Layout, vae: VideoEncoder, shapes: Collection[Shape], ranks: Ranks) -> None:
+def announce_layout(
+    config: RunConfig, layout: Layout, vae: VideoEncoder, shapes: Collection[Shape], ranks: Ranks
+) -> None:
     footprint, kernels, estimate = layout.footprint, layout.kernels, peak_bytes(config, layout, vae, shapes)
-    where = f"{counted(ranks.count, 'rank')}{' with FSDP' * layout.sharded} on {device_name(ranks.device)}"
+    where = f"{counted(ranks.world_size, 'rank')}{' with FSDP' * layout.sharded} on {device_name(ranks.device)}"
     trained = counted(footprint.trainable_bytes // 4, "weight")
     say(f"Model: {config.model.name}, training {trained}; batch {config.trainer.batch_size}; {where}")
     if ranks.device.type == "cuda":
@@ -59,23 +56,10 @@ def keep_tiles(vae: VideoEncoder, earlier_room: float | None, shapes: Collection
     return vae.encode_room if math.isfinite(vae.encode_room) else None
 
 
-def _vae_work(config: Run) -> list[Direction]:
+def _vae_work(config: RunConfig) -> list[Direction]:
     """What the VAE does while the denoiser is loaded."""
     needed: dict[Direction, bool] = {
         "encode": not config.cache.enabled,
         "decode": bool(config.validation.every and config.validation.samples),
     }
     return [direction for direction, is_needed in needed.items() if is_needed]
-
-
-def denoiser_provider(base: BaseModel, state: State, layout: Layout) -> Callable[[Model], Denoiser]:
-    """The model under training. The other expert of a pair is loaded just for sampling, and stays on the host."""
-
-    def denoiser_of(expert: Model) -> Denoiser:
-        if expert == base.run.model:
-            return state.denoiser
-        other = load_for_inference(denoiser_files(base.folder, expert), replace(base.storage, stream_blocks=True), None)
-        other.use_kernels(layout.kernels)
-        return other
-
-    return denoiser_of

@@ -1,52 +1,55 @@
-"""`vacetune plates`"""
+"""Writing what the model would be given, losslessly, as a `pairs` dataset."""
 
 import csv
 import json
 import shutil
 from pathlib import Path
 
-from vacetune.config.schema import Job
-from vacetune.console import counted, say, tracked
+from vacetune.config.schema import RunConfig
+from vacetune.console import counted, say, with_progress
 from vacetune.data.media.stills import write_still
 from vacetune.data.media.video_writer import write_video
 from vacetune.data.sources.metadata import COLUMNS, spreadsheet_text
 from vacetune.data.types import Clip, Plates
 from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
-from vacetune.threads import ahead
+from vacetune.threads import prefetch_map
 from vacetune.workflows.inputs import open_inputs
 
 _MARKER = ".vacetune-plates"
 
 
-def run(job: Job) -> None:
-    inputs, variant, out = open_inputs(job.run, Ranks()), job.arguments.variant, job.folder / "plates"
+def write_plates(config: RunConfig, out: Path, variant: int | None = 0) -> None:
+    """Training clips are shown in that augmented variant. With None, every clip is shown as validation sees it."""
+    inputs = open_inputs(config, Ranks())
     dataset, held_out = inputs.dataset, {clip.id for clip in inputs.split.held_out}
     if out.exists():
-        if not (out / _MARKER).exists() or job.run.data.root.is_relative_to(out):
+        if not (out / _MARKER).exists() or config.data.root.is_relative_to(out):
             raise UserError(f"{out} holds files that would be lost. Set another hydra.run.dir.")
         shutil.rmtree(out)
-    out.mkdir()
+    out.mkdir(parents=True)
     (out / _MARKER).touch()
 
     def write(clip: Clip) -> dict[str, str]:
         plain = variant is None or clip.id in held_out
         plates = dataset[dataset.plain_recipe(clip) if plain else dataset.training_recipe(clip, variant or 0)]
-        return _write_plates(plates, out, clip.id, dataset.frames.rate(clip)) | {
+        return _write_clip(plates, out, clip.id, dataset.frames.rate(clip)) | {
             "episode": spreadsheet_text(clip.episode)
         }
 
-    rows = list(tracked("Writing plates", ahead(write, inputs.clips, job.run.trainer.workers), len(inputs.clips)))
+    rows = list(
+        with_progress("Writing plates", prefetch_map(write, inputs.clips, config.trainer.workers), len(inputs.clips))
+    )
     with (out / "metadata.csv").open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, [column for column in COLUMNS if any(column in row for row in rows)])
         writer.writeheader()
         writer.writerows(rows)
     say(f"Wrote the plates of {counted(len(rows), 'clip')} to {out}")
-    if variant is not None and any(each.enabled for each in job.run.augment.values()):
+    if variant is not None and any(each.enabled for each in config.augment.values()):
         say("Training clips are shown augmented. Add variant=null to see every clip as validation and sampling do.")
 
 
-def _write_plates(plates: Plates, out: Path, id: str, fps: float) -> dict[str, str]:
+def _write_clip(plates: Plates, out: Path, id: str, fps: float) -> dict[str, str]:
     # A cell that starts with a dot can't be taken for a formula.
     cell = id if id[0].isalnum() else f"./{id}"
     row = {"prompt": spreadsheet_text(plates.caption)}

@@ -7,27 +7,25 @@ from pathlib import Path
 
 import psutil
 import torch
-from huggingface_hub.constants import HF_HUB_CACHE
 
-from vacetune.cache.size import entry_bytes
-from vacetune.config.schema import Run
+from vacetune.config.schema import RunConfig
 from vacetune.console import say
 from vacetune.data.plan import Plan
 from vacetune.data.recipe import Recipe
 from vacetune.data.types import Shape
 from vacetune.distributed import launcher
+from vacetune.distributed.devices import set_determinism
 from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
-from vacetune.evaluation.cases import Probe
 from vacetune.preflight import rehearsal
 from vacetune.preflight.alternatives import Alternative, other_compile_setting, other_kernels
-from vacetune.preflight.disk import DiskNeed, shortfalls
+from vacetune.preflight.disk import disk_needs, shortfalls
+from vacetune.preflight.duration import step_seconds, validation_seconds
 from vacetune.preflight.report import Report, Speedup
 from vacetune.preflight.timing import forward_flops, matrix_rate, shape_within
 from vacetune.runs import environment
 from vacetune.training.model_setup import Layout, choose_layout, load_state
-from vacetune.training.state import set_determinism
-from vacetune.wan.adapter_file import Learned
+from vacetune.wan.adapter_file import AdapterWeights
 from vacetune.wan.encoders import VideoEncoder
 from vacetune.wan.folder import ModelFolder, parts_to_download
 from vacetune.wan.kernel_check import kernel_error, tolerance
@@ -35,29 +33,26 @@ from vacetune.wan.loading import denoiser_files
 from vacetune.wan.memory import GB, tokens_of
 from vacetune.wan.random_weights import RandomWeights
 from vacetune.wan.weights import WeightFiles
-from vacetune.workflows.hardware import join_ranks
-from vacetune.workflows.inputs import open_inputs
+from vacetune.workflows.hardware import join_ranks, require_one_job
+from vacetune.workflows.inputs import Inputs, open_inputs
 from vacetune.workflows.memory_plan import announce_layout, peak_bytes
-from vacetune.workflows.pretrained import advice_on_memory, require_known_weights
-from vacetune.workflows.train import require_one_config
+from vacetune.workflows.pretrained import explain_out_of_memory, require_known_weights
 
 # A training pass costs up to 4.5 forward passes, at about two thirds of the matrix rate.
 _FORWARD_PASSES_IN_A_STEP = 7
 _LONGEST_STEP_SECONDS = {"cuda": 100, "cpu": 15}
-# The most that the published files take for one weight: fp32, or two experts in bf16.
-_DOWNLOAD_BYTES_FOR_A_WEIGHT = {"denoiser": 4, "vae": 4, "text_encoder": 2}
 
 
-def forecast(config: Run, run_dir: Path) -> Report:
+def preflight(config: RunConfig, run_dir: Path) -> Report:
     """Collective. Whatever would stop the run is among the report's failures, and is not raised."""
-    report = Report(config=config.as_config())
+    report = Report(config=config.as_tree())
     report.environment = {
         "code": environment.code(),
         "packages": environment.packages(),
         "driver": environment.driver(),
     }
     try:
-        with advice_on_memory():
+        with explain_out_of_memory():
             _Preflight.open(config, run_dir, report).run()
     except UserError as error:
         report.failures.append(str(error))
@@ -69,34 +64,38 @@ def forecast(config: Run, run_dir: Path) -> Report:
 
 @dataclass(frozen=True)
 class _Preflight:
-    config: Run
+    """The measurements for one config, each of which adds to `report`."""
+
+    inputs: Inputs
     run_dir: Path
     ranks: Ranks
-    plan: Plan
-    probes: list[Probe]
     weights: dict[str, RandomWeights]  # by part
     downloads: list[str]  # the parts that are not on the disk
     layout: Layout
     report: Report
 
     @classmethod
-    def open(cls, config: Run, run_dir: Path, report: Report) -> "_Preflight":
+    def open(cls, config: RunConfig, run_dir: Path, report: Report) -> "_Preflight":
         """The checks with which `train` starts."""
         ranks = join_ranks(config)
         report.environment["hardware"] = environment.hardware(ranks)
-        require_one_config(config, ranks)
-        ranks.require_shared(run_dir, "hydra.run.dir")
-        ranks.require_shared(config.cache.dir, "cache.dir")
+        require_one_job(config, ranks, run_dir)
         weights, downloads = _random_weights(config, ranks.device)
         if config.adapter.init:
-            Learned.read(config.adapter.init).require_fit(weights["denoiser"].shapes)
-        config = config.with_batch_for(ranks.count).replace(optim=config.optim.pinned_to(config.trainer.steps))
+            AdapterWeights.read(config.adapter.init).require_fit(weights["denoiser"].shapes)
         inputs = open_inputs(config, ranks)
         inputs.announce(validates=config.validation.every > 0)
         set_determinism(config.trainer.deterministic)
-        plan = inputs.plan(config)
-        layout = choose_layout(config, weights["denoiser"], plan.buckets, ranks)
-        return cls(config, run_dir, ranks, plan, inputs.probes(config), weights, downloads, layout, report)
+        layout = choose_layout(inputs.config, weights["denoiser"], inputs.plan.buckets, ranks)
+        return cls(inputs, run_dir, ranks, weights, downloads, layout, report)
+
+    @property
+    def config(self) -> RunConfig:
+        return self.inputs.config
+
+    @property
+    def plan(self) -> Plan:
+        return self.inputs.plan
 
     def run(self) -> None:
         config, layout, report, on_a_card = self.config, self.layout, self.report, self.ranks.device.type == "cuda"
@@ -109,11 +108,11 @@ class _Preflight:
             "sharded": layout.sharded,
         }
         report.peak_memory_gb = peak_bytes(config, layout, vae, self.plan.buckets) / GB
-        recipes = self._recipes_to_cache()
+        recipes = self.inputs.recipes_after(0) if config.cache.enabled else []
         self._check_disk(recipes)
 
         largest = max(self.plan.buckets, key=tokens_of)
-        timed = self.ranks.first(lambda: self._shape_to_time(largest))
+        timed = self.ranks.run_on_first(lambda: self._shape_to_time(largest))
         report.timed_on, report.scaled = str(timed), timed != largest
         self._require_memory(by_estimate=report.scaled or not on_a_card)
         alternatives = self._check_and_time_kernels() if on_a_card else []
@@ -129,39 +128,18 @@ class _Preflight:
 
     @property
     def _own_samples(self) -> int:
-        return -(-self.plan.batch_size // self.ranks.count)
+        return -(-self.plan.batch_size // self.ranks.world_size)
 
     @property
     def _micro_batch(self) -> int:
         return min(self.config.trainer.micro_batch_size, self._own_samples)
 
-    def _recipes_to_cache(self) -> list[Recipe]:
-        if not self.config.cache.enabled:
-            return []
-        scored = [recipe for probe in self.probes for recipe in probe.recipes]
-        return self.plan.recipes(range(1, self.config.trainer.steps + 1)) + scored
-
     def _check_disk(self, recipes: list[Recipe]) -> None:
-        config, saving = self.config, self.config.checkpoint
-        download = sum(_DOWNLOAD_BYTES_FOR_A_WEIGHT[part] * self.weights[part].count for part in self.downloads)
-        cache = sum(entry_bytes(recipe, self.layout.footprint.storage.dtype.itemsize) for recipe in recipes)
-        cached = sum(path.stat().st_size for path in config.cache.dir.glob("entries/*/*.safetensors"))
-        # Each checkpoint holds the weights and two moments, and a new one is written before an old one goes.
-        saved = -(-config.trainer.steps // saving.every) if saving.every else 1
-        checkpoints = min(saved, saving.keep + 1) + bool(saving.best_by and config.validation.every)
-        needs = [
-            DiskNeed("weights", "HF_HOME", Path(HF_HUB_CACHE), download),
-            DiskNeed("cache", "cache.dir", config.cache.dir, cache, cached),
-            DiskNeed(
-                "checkpoints",
-                "hydra.run.dir",
-                self.run_dir,
-                (3 * checkpoints + 1) * self.layout.footprint.trainable_bytes,
-            ),
-        ]
+        downloads = {part: self.weights[part] for part in self.downloads}
+        needs = disk_needs(self.config, self.run_dir, downloads, recipes, self.layout.footprint)
         self.report.disk_gb_by_use = {need.what: need.size / GB for need in needs}
         self.report.disk_gb = sum(self.report.disk_gb_by_use.values())
-        self.report.failures += self.ranks.first(lambda: list(shortfalls([need for need in needs if need.size])))
+        self.report.failures += self.ranks.run_on_first(lambda: list(shortfalls([need for need in needs if need.size])))
 
     def _shape_to_time(self, largest: Shape) -> Shape:
         device, footprint = self.ranks.device, self.layout.footprint
@@ -250,42 +228,28 @@ class _Preflight:
             report.peak_memory_gb = max(self.ranks.gather(torch.cuda.max_memory_allocated(device))) / GB
 
     def _add_up(self, largest: Shape, cached_clips: int) -> None:
-        config, report, seconds, validation = self.config, self.report, self.report.seconds, self.config.validation
-        denoiser, buckets, last_step = self.layout.footprint.denoiser, self.plan.buckets, config.trainer.steps
-
-        def on_each_rank(count: int) -> int:
-            return -(-count // self.ranks.count)
-
+        config, report, denoiser, world_size = (
+            self.config,
+            self.report,
+            self.layout.footprint.denoiser,
+            self.ranks.world_size,
+        )
         # Buckets are drawn in proportion to their clips.
-        mean_flops = sum(forward_flops(denoiser, shape) * len(clips) for shape, clips in buckets.items()) / sum(
-            map(len, buckets.values())
-        )
-        for_a_sample = mean_flops / forward_flops(denoiser, largest) / self._micro_batch
-        encoding = 0 if config.cache.enabled else seconds["encoding a clip"]
-        report.step_seconds = self._own_samples * (for_a_sample * seconds["training pass"] + encoding)
-
-        forward = for_a_sample * seconds["validation pass"]
-        scoring = validation.levels * forward + encoding
-        sample = config.sampling.steps * (1 if config.sampling.guidance == 1 else 2) * forward + seconds.get(
-            "decoding a sample", 0
-        )
-        thorough = on_each_rank(sum(len(probe.recipes) for probe in self.probes)) * scoring
-        thorough += on_each_rank(len(self.probes[: validation.samples])) * sample
-        validating = sum(
-            thorough if validation.is_thorough(step, last_step) else on_each_rank(len(self.probes)) * scoring
-            for step in range(last_step + 1)
-            if validation.is_due(step, last_step)
-        )
+        flops = [forward_flops(denoiser, shape) for shape, clips in self.plan.buckets.items() for _ in clips]
+        pass_share = sum(flops) / len(flops) / forward_flops(denoiser, largest) / self._micro_batch
+        report.step_seconds = step_seconds(config, report.seconds, self._own_samples, pass_share)
         phases = {
-            "cache": on_each_rank(cached_clips) * seconds["encoding a clip"],
-            "training": last_step * report.step_seconds,
-            "validation": validating,
+            "cache": -(-cached_clips // world_size) * report.seconds["encoding a clip"],
+            "training": config.trainer.steps * report.step_seconds,
+            "validation": validation_seconds(
+                config, report.seconds, self.inputs.validation_cases, world_size, pass_share
+            ),
         }
         report.hours_by_phase = {name: each / 3600 for name, each in phases.items()}
         report.hours = sum(report.hours_by_phase.values())
 
 
-def _random_weights(config: Run, device: torch.device) -> tuple[dict[str, RandomWeights], list[str]]:
+def _random_weights(config: RunConfig, device: torch.device) -> tuple[dict[str, RandomWeights], list[str]]:
     """Each part in the shapes of its files, or of the published ones; and the parts that have no files yet."""
     model = config.model
     folder = ModelFolder.on_disk(model)

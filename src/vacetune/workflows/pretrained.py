@@ -7,73 +7,68 @@ from pathlib import Path
 
 import torch
 
-from vacetune.cache.encodings import Encodings
-from vacetune.cache.store import Store
-from vacetune.config.schema import Run
+from vacetune.cache.encodings import EncodingCache
+from vacetune.cache.store import TensorStore
+from vacetune.config.schema import RunConfig
 from vacetune.console import counted, say, warn
-from vacetune.data.dataset import PlateDataset
 from vacetune.data.recipe import Recipe
+from vacetune.distributed.devices import set_determinism
 from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
 from vacetune.evaluation.scorer import Scorer
 from vacetune.storage.memo import Memo
-from vacetune.training.state import set_determinism
 from vacetune.wan.encoders import VAE_NAMES, TextEncoder, VideoEncoder
 from vacetune.wan.folder import ModelFolder
 from vacetune.wan.loading import denoiser_files
-from vacetune.wan.storage import Storage
+from vacetune.wan.settings import ModelConfig
+from vacetune.wan.storage import WeightStorage
 from vacetune.wan.weights import WeightFiles
+from vacetune.workflows.inputs import Inputs
 
 
 @dataclass(frozen=True)
-class BaseModel:
-    run: Run
+class Pretrained:
+    """The model that is finetuned: its checked files, their digests, and its encoders behind the cache."""
+
+    config: RunConfig
     ranks: Ranks
     folder: ModelFolder
-    digests: dict[str, str]
+    digests: dict[str, str]  # by part
     vae: VideoEncoder
-    encodings: Encodings
+    encodings: EncodingCache
+    scorer: Scorer
 
     @classmethod
-    def open(cls, run: Run, ranks: Ranks, dataset: PlateDataset, job_folder: Path) -> "BaseModel":
-        """Checks every weight file, and loads none."""
-        set_determinism(run.trainer.deterministic)
-        folder = model_folder(run, ranks)
-        require_known_weights("denoiser", denoiser_files(folder, run.model))
+    def open(cls, inputs: Inputs, ranks: Ranks, output_dir: Path) -> "Pretrained":
+        """Collective. Downloads what is missing and checks every weight file, but loads none."""
+        config = inputs.config
+        set_determinism(config.trainer.deterministic)
+        folder = find_or_download(config.model, ranks)
+        require_known_weights("denoiser", denoiser_files(folder, config.model))
         for part in ("vae", "text_encoder"):
             require_known_weights(part, WeightFiles.of(folder, part))
-        digests = ranks.first(lambda: folder.digests(Memo(run.cache.dir)))
-        storage = Storage.of(run.model, run.memory, ranks.device)
+        digests = ranks.run_on_first(lambda: folder.digests(Memo(config.cache.dir)))
+        storage = WeightStorage.of(config.model, config.memory, ranks.device)
         vae = VideoEncoder.of(folder, storage, digests["vae"])
         text = TextEncoder.of(folder, storage, digests["text_encoder"])
         # Without the cache, captions are still encoded beforehand, into the job's own folder.
-        store = Store(run.cache.dir if run.cache.enabled else job_folder / ".text")
-        return cls(run, ranks, folder, digests, vae, Encodings(store, dataset, vae, text, run.cache.enabled))
+        store = TensorStore(config.cache.dir if config.cache.enabled else output_dir / ".text")
+        encodings = EncodingCache(store, inputs.dataset, vae, text, config.cache.enabled)
+        batching = config.validation.levels, config.trainer.micro_batch_size
+        scorer = Scorer(config.model, inputs.dataset, encodings, vae, config.sampling, ranks, *batching)
+        return cls(config, ranks, folder, digests, vae, encodings, scorer)
 
     @property
-    def storage(self) -> Storage:
+    def storage(self) -> WeightStorage:
         return self.vae.storage
 
-    @property
-    def scorer(self) -> Scorer:
-        run = self.run
-        return Scorer(
-            run.model,
-            self.encodings,
-            self.vae,
-            run.sampling,
-            self.ranks,
-            run.validation.levels,
-            run.trainer.micro_batch_size,
-        )
-
-    def fill(self, recipes: Iterable[Recipe], captions: Iterable[str]) -> None:
-        filled = self.encodings.fill(recipes, captions, self.ranks, self.run.trainer.workers)
-        if self.run.cache.enabled:
-            clips, texts = counted(filled.clips, "clip variant"), counted(filled.captions, "caption")
+    def fill_cache(self, recipes: Iterable[Recipe], captions: Iterable[str]) -> None:
+        counts = self.encodings.fill(recipes, captions, self.ranks, self.config.trainer.workers)
+        if self.config.cache.enabled:
+            clips, texts = counted(counts.clips, "clip variant"), counted(counts.captions, "caption")
             say(
-                f"Cache: {clips} ({filled.new_clips} new) and {texts} ({filled.new_captions} new) "
-                f"in {self.run.cache.dir}"
+                f"Cache: {clips} ({counts.new_clips} new) and {texts} ({counts.new_captions} new) "
+                f"in {self.config.cache.dir}"
             )
 
 
@@ -88,15 +83,16 @@ def require_known_weights(part: str, files: WeightFiles) -> None:
         )
 
 
-def model_folder(run: Run, ranks: Ranks) -> ModelFolder:
-    if folder := ModelFolder.on_disk(run.model):
+def find_or_download(model: ModelConfig, ranks: Ranks) -> ModelFolder:
+    """Collective. One rank on each machine downloads."""
+    if folder := ModelFolder.on_disk(model):
         return folder
-    ranks.each(lambda: ranks.local_index == 0 and ModelFolder.from_hub(run.model, download=True))
-    return ModelFolder.from_hub(run.model, download=False)
+    ranks.run_on_all(lambda: ranks.local_rank == 0 and ModelFolder.from_hub(model, download=True))
+    return ModelFolder.from_hub(model, download=False)
 
 
 @contextmanager
-def advice_on_memory() -> Iterator[None]:
+def explain_out_of_memory() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:

@@ -1,61 +1,62 @@
-"""`vacetune replay`"""
+"""Training a finished run again from its record, to see whether the result is the same."""
 
-import sys
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
-from vacetune.config.schema import Job
-from vacetune.console import say
+from vacetune.config.schema import RunConfig
 from vacetune.errors import UserError
-from vacetune.runs.folder import locate
-from vacetune.runs.metrics_file import MetricsFile
-from vacetune.runs.record import Record, differences
-from vacetune.training.settings import Logger
-from vacetune.workflows import train
+from vacetune.runs.changes import differences, input_changes
+from vacetune.runs.folder import RunFolder
+from vacetune.runs.record import RunRecord
+from vacetune.workflows.train import train
 
 
-def run(job: Job) -> None:
-    assert job.arguments.run is not None
-    original, record = locate(job.arguments.run)
+@dataclass(frozen=True)
+class ReplayResult:
+    """How a replay compares with its original."""
+
+    original: Path
+    is_identical: bool
+    first_different_step: int | None  # None if all logged losses agree
+    changes: list[str]  # whatever was recorded differently, which may explain a difference
+
+
+def replay(
+    config: RunConfig, run_path: Path, run_dir: Path, choices: Mapping[str, str] | None = None, sweep: str | None = None
+) -> ReplayResult:
+    """Train `config`, which is that of the run at `run_path`, into the new folder `run_dir`."""
+    original, again = RunFolder.locate(run_path), RunFolder(run_dir)
+    record = original.read_record()
     if record.result is None:
         raise UserError(
-            f"The run in {original} has not finished, so there is nothing to compare with. Resume it first."
+            f"The run in {original.path} has not finished, so there is nothing to compare with. Resume it first."
         )
-    if (job.folder / "run.json").exists():
-        raise UserError(f"{job.folder} already holds a run. A replay needs a new hydra.run.dir.")
-    from vacetune.workflows.trained_run import Trained
+    if again.has_record:
+        raise UserError(f"{run_dir} already holds a run. A replay needs a new hydra.run.dir.")
+    from vacetune.workflows.trained_run import TrainedRun
 
-    Trained.at(original)
-    settings = job.run if "logger" in job.typed else job.run.replace(logger=Logger())
-    train.run(replace(job, run=settings), replayed=record)
-
-    again = Record.read(job.folder)
-    assert again.result is not None
-    step = _first_difference(original, job.folder)
-    if step is None and again.result.adapter_digest == record.result.adapter_digest:
-        return say(f"\nIdentical: the replay's losses and weights equal those of {original}, bit for bit.", "bold")
-    where = (
-        f"The first step that differs is {step}." if step else "The logged losses agree, but the final weights differ."
-    )
-    say(f"\nThe replay differs from {original}. {where}", "bold")
-    say("\n".join(f"  {line}" for line in _changes(record, again) or ["Nothing that is recorded has changed."]))
-    sys.exit(1)
+    TrainedRun.at(original.path)  # refuses an adapter that is not the run's own
+    result = train(config, run_dir, choices=choices, sweep=sweep, replayed=record)
+    step = _first_difference(original, again)
+    is_identical = step is None and result.adapter_digest == record.result.adapter_digest
+    return ReplayResult(original.path, is_identical, step, _changes(record, again.read_record()))
 
 
-def _first_difference(original: Path, replay: Path) -> int | None:
+def _first_difference(original: RunFolder, again: RunFolder) -> int | None:
     before, after = (
         {
             row["step"]: (row["train/loss"], row["train/grad_norm"])
-            for row in MetricsFile(folder).rows()
+            for row in folder.metrics.rows()
             if "train/loss" in row
         }
-        for folder in (original, replay)
+        for folder in (original, again)
     )
     return min((step for step in before.keys() & after.keys() if before[step] != after[step]), default=None)
 
 
-def _changes(record: Record, again: Record) -> list[str]:
-    lines = record.data_changes(again) + record.file_changes(again)
+def _changes(record: RunRecord, again: RunRecord) -> list[str]:
+    lines = input_changes(record, again)
     lines += [line for key, line in differences(record.config, again.config) if not key.startswith("logger")]
     for start in record.starts:
         since = f" (the run, from step {start.from_step + 1})" if len(record.starts) > 1 else ""

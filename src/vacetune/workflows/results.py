@@ -1,39 +1,33 @@
 """What a finished run leaves in its folder, and what is said of it."""
 
-from pathlib import Path
 from typing import Any
 
 from vacetune import console
-from vacetune.config.schema import Run
+from vacetune.config.schema import RunConfig
 from vacetune.evaluation.report import first_and_last, write_run_report
-from vacetune.runs.metrics_file import MetricsFile
-from vacetune.runs.record import Record, Result
+from vacetune.runs.folder import RunFolder, step_dirs
+from vacetune.runs.record import RunRecord, RunResult
 from vacetune.storage.tensors import tensors_digest
 from vacetune.training import checkpoint_io
-from vacetune.training.checkpoint_policy import saved_in
-from vacetune.wan.adapter_file import Learned
+from vacetune.wan.adapter_file import AdapterWeights
 
 
-def write_results(folder: Path, run: Run, record: Record) -> Record:
-    """The adapter is made from the last checkpoint, so it is just what a resumed run would hold."""
-    learned = Learned.from_training(checkpoint_io.read_weights(saved_in(folder / "checkpoints")[-1]), run.adapter)
-    rows, steps = MetricsFile(folder).rows(), run.trainer.steps
+def write_results(folder: RunFolder, config: RunConfig, record: RunRecord) -> RunResult:
+    """Write the report, the adapter and the finished record. The adapter is made from the last checkpoint."""
+    trainable = checkpoint_io.read_weights(step_dirs(folder.checkpoints_dir)[-1])
+    weights = AdapterWeights.from_training(trainable, config.adapter)
+    rows, steps = folder.metrics.rows(), config.trainer.steps
+    summary = f"{config.model.name}, {steps} steps. Scores are on {record.scored_on} clips."
+    write_run_report(folder.path, step_dirs(folder.samples_dir), summary, rows, record.config)
+    weights.write(folder.adapter_file, provenance(record, steps))
     loss = next((row["val/loss"] for row in rows if "val/loss" in row and row["step"] == steps), None)
-    write_run_report(
-        folder, f"{run.model.name}, {steps} steps. Scores are on {scored_on(record)} clips.", rows, record.config
-    )
-    learned.write(folder / "adapter.safetensors", provenance(record, steps))
-    record.result = Result(step=steps, val_loss=loss, adapter_digest=tensors_digest(learned.tensors))
-    record.write(folder)
-    return record
+    result = RunResult(step=steps, val_loss=loss, adapter_digest=tensors_digest(weights.tensors))
+    folder.write_record(record.model_copy(update={"result": result}))
+    return result
 
 
-def scored_on(record: Record) -> str:
-    return "held-out" if record.data.held_out else "training"
-
-
-def provenance(record: Record, step: int) -> dict[str, Any]:
-    """The base model and the preprocessing, with no path, so that equal runs give equal files."""
+def provenance(record: RunRecord, step: int) -> dict[str, Any]:
+    """An adapter's metadata: its base model and preprocessing. It holds no path, so equal runs give equal files."""
     config = record.config
     model = {key: config["model"][key] for key in ("name", "repo", "expert", "boundary") if key in config["model"]}
     return {
@@ -44,14 +38,14 @@ def provenance(record: Record, step: int) -> dict[str, Any]:
     }
 
 
-def describe(folder: Path, record: Record) -> None:
-    scores = first_and_last(MetricsFile(folder).rows())
+def describe_results(folder: RunFolder, record: RunRecord) -> None:
+    scores = first_and_last(folder.metrics.rows())
     console.say(f"\nFinished {console.counted(record.config['trainer']['steps'], 'step')}.", "bold")
     if "loss" in scores:
         first, last = scores["loss"]
-        console.say(f"  Loss on {scored_on(record)} clips: {first:.4f} -> {last:.4f} ({last / first - 1:+.0%})")
+        console.say(f"  Loss on {record.scored_on} clips: {first:.4f} -> {last:.4f} ({last / first - 1:+.0%})")
     if "psnr" in scores:
         console.say("  PSNR of the samples: {:.1f} -> {:.1f} dB".format(*scores["psnr"]))
-    console.say(f"  Adapter: {folder / 'adapter.safetensors'}\n  Report:  {folder / 'report.html'}")
-    console.say(f"Next: {console.command('sample', run=folder)}")
-    console.say(f"  or: {console.command('export', run=folder, format='comfyui', out='lora.safetensors')}")
+    console.say(f"  Adapter: {folder.adapter_file}\n  Report:  {folder.report_file}")
+    console.say(f"Next: {console.command('sample', run=folder.path)}")
+    console.say(f"  or: {console.command('export', run=folder.path, format='comfyui', out='lora.safetensors')}")

@@ -1,44 +1,35 @@
-"""`vacetune sample`"""
+"""Generating videos with a run's adapter."""
 
-from vacetune.config.schema import Job
+from pathlib import Path
+
+from vacetune.config.schema import RunConfig
 from vacetune.console import counted, progress, say
 from vacetune.data.media.video_writer import write_video
 from vacetune.evaluation.scorer import condition_of
 from vacetune.wan.sampling import generate
-from vacetune.workflows.hardware import join_ranks
-from vacetune.workflows.inputs import open_inputs
-from vacetune.workflows.pretrained import BaseModel, advice_on_memory
-from vacetune.workflows.trained_run import (
-    chosen_clips,
-    denoisers,
-    inference_kernels,
-    inference_settings,
-    require_base,
-    trained_experts,
-)
+from vacetune.workflows.inference import ClipChoice, Inference
+from vacetune.workflows.pretrained import explain_out_of_memory
+from vacetune.workflows.trained_run import TrainedExperts
 
 
-def run(job: Job) -> None:
-    experts = trained_experts(job)
-    lead = next(iter(experts.values()))
-    settings = inference_settings(job, lead)
-    ranks, sampling = join_ranks(settings), settings.sampling
-    inputs = open_inputs(settings, ranks, needs_target=False)
-    clips, kind = chosen_clips(job, lead, inputs)
-    recipes = [inputs.dataset.plain_recipe(clip) for clip in clips]
-    with advice_on_memory():
-        base = BaseModel.open(settings, ranks, inputs.dataset, job.folder)
-        require_base(base.digests, lead)
-        denoiser_of = denoisers(base, experts, inference_kernels(base, recipes))
-        base.fill(recipes, [text for recipe in recipes for text in sampling.captions(recipe.caption)])
-        own = ranks.share(recipes)
-        conditions = [condition_of(recipe, base.encodings, sampling) for recipe in own]
+def sample(
+    config: RunConfig, experts: TrainedExperts, output_dir: Path, choice: ClipChoice | None = None
+) -> list[Path]:
+    """Write a video for each chosen clip under `output_dir/samples`, and return their paths. Every rank calls it."""
+    sampling, samples_dir = config.sampling, output_dir / "samples"
+    with explain_out_of_memory():
+        inference = Inference.open(config, experts, output_dir, choice or ClipChoice(), needs_target=False)
+        pretrained, dataset, ranks = inference.pretrained, inference.inputs.dataset, inference.pretrained.ranks
+        recipes = [dataset.plain_recipe(clip) for clip in inference.clips]
+        paths = {clip.id: samples_dir / f"{clip.id}.mp4" for clip in inference.clips}
+        pretrained.fill_cache(recipes, [text for recipe in recipes for text in sampling.captions(recipe.caption)])
+        own = ranks.shard(recipes)
+        conditions = [condition_of(recipe, pretrained.encodings, sampling) for recipe in own]
         with progress("Sampling", len(own) * sampling.steps) as advance:
-            latents = generate(settings.model, denoiser_of, conditions, sampling, ranks.device, advance)
+            latents = generate(config.model, inference.denoiser, conditions, sampling, ranks.device, advance)
         for recipe, each in zip(own, latents, strict=True):
-            video = base.vae.decode(each)[: recipe.real_frames]
-            write_video(
-                job.folder / "samples" / f"{recipe.clip.id}.mp4", video, inputs.dataset.frames.rate(recipe.clip)
-            )
-    ranks.gather(None)
-    say(f"Wrote {counted(len(recipes), 'video')} of {kind} clips to {job.folder / 'samples'}")
+            video = pretrained.vae.decode(each)[: recipe.real_frames]
+            write_video(paths[recipe.clip.id], video, dataset.frames.rate(recipe.clip))
+    ranks.barrier()
+    say(f"Wrote {counted(len(recipes), 'video')} of {inference.clip_kind} clips to {samples_dir}")
+    return list(paths.values())

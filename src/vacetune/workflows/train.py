@@ -1,81 +1,64 @@
-"""`vacetune train`: the quick checks, before anything heavy is imported."""
+"""Starting a training run: the quick checks, which come before anything heavy is imported."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from vacetune.config.schema import Job, Run
+from vacetune.config.schema import RunConfig
 from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
-from vacetune.runs.folder import locate
-from vacetune.runs.record import Record, differences
+from vacetune.runs.folder import RunFolder
+from vacetune.runs.record import RunRecord, RunResult
 from vacetune.wan.folder import ModelFolder
-from vacetune.workflows.hardware import join_ranks
+from vacetune.workflows.hardware import join_ranks, require_one_job
 from vacetune.workflows.inputs import open_inputs
 
 
-def run(job: Job, replayed: Record | None = None) -> float | None:
-    """Returns the last held-out loss, which is what a sweeper minimises."""
-    if resume := job.arguments.resume:
-        own = locate(resume)[0]
-        if not own.resolve() == resume.resolve() == job.folder.resolve():
-            raise UserError(f"A run continues in its own folder, from its newest checkpoint. Give just resume={own}.")
-    ModelFolder.on_disk(job.run.model)
-    job.run.data.require_control(job.run.control)
-    ranks = join_ranks(job.run)
-    require_one_config(job.run, ranks)
-    ranks.require_shared(job.folder, "hydra.run.dir")
-    ranks.require_shared(job.run.cache.dir, "cache.dir")
-    with _sole_use(job.folder, ranks):
-        stored = ranks.first(lambda: Record.read(job.folder) if (job.folder / "run.json").exists() else None)
-        settings = _settled(job.run, stored or replayed, ranks)
-        inputs = open_inputs(settings, ranks)
-        inputs.announce(validates=settings.validation.every > 0)
+def train(
+    config: RunConfig,
+    run_dir: Path,
+    *,
+    choices: Mapping[str, str] | None = None,
+    sweep: str | None = None,
+    replayed: RunRecord | None = None,
+) -> RunResult:
+    """Finetune into `run_dir`, or continue the run that is there. Every rank calls it.
+
+    `choices` gives the option of each config group, and is recorded so that later overrides can use those options'
+    keys. `sweep` names the run's group in W&B. `replayed` is the record of a run whose automatic choices are repeated.
+    """
+    folder = RunFolder(run_dir.absolute())
+    ModelFolder.on_disk(config.model)
+    config.data.require_control(config.control)
+    ranks = join_ranks(config)
+    require_one_job(config, ranks, folder.path)
+    with _locked(folder, ranks):
+        stored = ranks.run_on_first(lambda: folder.read_record() if folder.has_record else None)
+        inputs = open_inputs(config, ranks, stored or replayed)
+        inputs.announce(validates=config.validation.every > 0)
 
         from vacetune.workflows.finetune import Finetune
 
-        return Finetune(job, settings.replace(frames=inputs.dataset.frames), ranks, inputs).run(stored, replayed)
-
-
-def require_one_config(run: Run, ranks: Ranks) -> None:
-    first, *others = ranks.gather(run.as_config())
-    for rank, config in enumerate(others, 1):
-        if lines := [
-            f"  {line}" for key, line in differences(first, config) if not re.fullmatch(r"model\.\w*path", key)
-        ]:
-            advice = "Start every rank with the same command. A random sweeper needs a seed."
-            raise UserError("\n".join([f"The config differs between rank 0 and rank {rank}:", *lines, advice]))
+        return Finetune(inputs, ranks, folder, choices or {}, sweep).run(stored, replayed)
 
 
 @contextmanager
-def _sole_use(folder: Path, ranks: Ranks) -> Iterator[None]:
-    """The operating system drops the lock with the process, so a killed job leaves none behind."""
-    lock = FileLock(folder / ".lock", timeout=0)
+def _locked(folder: RunFolder, ranks: Ranks) -> Iterator[None]:
+    """Keeps other jobs out of the folder. The lock ends with the process, so a killed job leaves none behind."""
+    lock = FileLock(folder.lock_file, timeout=0)
 
     def acquire() -> None:
         try:
             lock.acquire()
         except Timeout:
             raise UserError(
-                f"{folder} is in use by another live job. Stop that one, or set another hydra.run.dir."
+                f"{folder.path} is in use by another live job. Stop that one, or set another hydra.run.dir."
             ) from None
 
-    ranks.first(acquire)
+    ranks.run_on_first(acquire)
     try:
         yield
     finally:
         lock.release()
-
-
-def _settled(run: Run, earlier: Record | None, ranks: Ranks) -> Run:
-    """Write out what was left to us. A run that exists keeps what was chosen for it, on any number of ranks."""
-    if earlier is None:
-        return run.with_batch_for(ranks.count).replace(optim=run.optim.pinned_to(run.trainer.steps))
-    trainer = run.trainer.replace(batch_size=run.trainer.batch_size or earlier.config["trainer"]["batch_size"])
-    unset = {
-        key: earlier.config["optim"][key] for key in ("warmup_steps", "decay_steps") if getattr(run.optim, key) is None
-    }
-    return run.replace(trainer=trainer, optim=run.optim.replace(**unset))

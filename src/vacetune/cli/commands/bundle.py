@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from vacetune.config.schema import Job
+from vacetune.cli.job import Job
 from vacetune.console import command, counted, say, warn
 from vacetune.data.footage.cut import cut
 from vacetune.errors import UserError
@@ -21,5 +21,5 @@ def run(job: Job) -> None:
     say(f"Wrote {counted(len(windows), 'bundle')} of {len(windows[0])} frames to {episode}")
     if len(windows[0]) < settings.window:
         warn(f"The footage is shorter than bundle.window={settings.window}, so it is one short bundle.")
-    more = {"data__max_seg_id": largest_id} if largest_id > job.run.data.max_seg_id else {}
+    more = {"data__max_seg_id": largest_id} if largest_id > job.config.data.max_seg_id else {}
     say(f"Next: {command('check', data='bundles', data__root=given.out, **more)}")

@@ -8,9 +8,9 @@ import numpy as np
 
 from vacetune import console
 from vacetune.data.footage.palette import Palette, earlier_colours
-from vacetune.data.footage.settings import Bundling
+from vacetune.data.footage.settings import BundleConfig
 from vacetune.data.geometry import depth_range, inverse_depth_bytes, normals_from_depth, valid_or_nan
-from vacetune.data.media.frame_sequence import Reel
+from vacetune.data.media.frame_sequence import FrameSequence
 from vacetune.data.sources.base import binary_mask
 from vacetune.errors import UserError
 
@@ -21,25 +21,27 @@ PALETTE_FRAMES = 240
 Reader = Callable[[Sequence[int]], Iterator[np.ndarray]]
 
 
-def bundle_layers(reels: Mapping[str, Reel], settings: Bundling, episode: Path) -> tuple[dict[str, Reader], int]:
+def bundle_layers(
+    sequences: Mapping[str, FrameSequence], settings: BundleConfig, episode: Path
+) -> tuple[dict[str, Reader], int]:
     """A reader for each layer of the bundle, and the largest id. A palette is noted in `episode`."""
-    layers: dict[str, Reader] = {"target": reels["rgb"].colours, "depth": _depth(reels["depth"], settings)}
-    layers["normal"] = reels["normal"].colours if "normal" in reels else _mapped(_normals, layers["depth"])
-    if "normal" not in reels:
+    layers: dict[str, Reader] = {"target": sequences["rgb"].colours, "depth": _depth(sequences["depth"], settings)}
+    layers["normal"] = sequences["normal"].colours if "normal" in sequences else _mapped(_normals, layers["depth"])
+    if "normal" not in sequences:
         console.say("Normals are derived from the depth, with an assumed lens. 8-bit depth leaves bands in them.")
-    if "seg" in reels and "mask" not in reels:
+    if "seg" in sequences and "mask" not in sequences:
         console.say("There is no mask, so the foreground is every id above 0.")
     largest_id = 0
-    if mask := reels.get("mask"):
+    if mask := sequences.get("mask"):
         # In a coloured mask, an object may have no red in it.
         read = _mapped(lambda frame: frame.max(axis=2), mask.colours) if mask.info.spread > NEAR_GRAY else mask.values
         layers["fg_mask"] = _mapped(lambda frame: binary_mask(frame, mask.info.peak), read)
-    if "seg" in reels:
-        layers["seg"], largest_id = _ids(reels["seg"], settings, episode)
+    if "seg" in sequences:
+        layers["seg"], largest_id = _ids(sequences["seg"], settings, episode)
         layers.setdefault("fg_mask", _mapped(lambda ids: binary_mask(ids, peak=1), layers["seg"]))
     else:
         console.say("There is no seg, so every id is 0 (background).")
-        layers["seg"] = lambda indices: (np.zeros(reels["rgb"].info.size, np.uint8) for _ in indices)
+        layers["seg"] = lambda indices: (np.zeros(sequences["rgb"].info.size, np.uint8) for _ in indices)
     return layers, largest_id
 
 
@@ -47,28 +49,31 @@ def _mapped(convert: Callable[[np.ndarray], np.ndarray], read: Reader) -> Reader
     return lambda indices: map(convert, read(indices))
 
 
-def _depth(reel: Reel, settings: Bundling) -> Reader:
-    info, kind = reel.info, settings.depth_kind
+def _depth(sequence: FrameSequence, settings: BundleConfig) -> Reader:
+    info, kind = sequence.info, settings.depth_kind
     if info.spread > NEAR_GRAY:
-        raise UserError(f"{reel.path} is in colour: its channels differ by up to {info.spread}. Export depth as gray.")
+        raise UserError(
+            f"{sequence.path} is in colour: its channels differ by up to {info.spread}. Export depth as gray."
+        )
     if kind == "auto":
         if info.deep and not info.keeps_values:
             raise UserError(
-                f"{reel.path} is {info.encoding}, which may be either kind. Set bundle.depth_kind to inverse or metric."
+                f"{sequence.path} is {info.encoding}, which may be either kind. "
+                "Set bundle.depth_kind to inverse or metric."
             )
         kind = "metric" if info.deep else "inverse"
         console.say(f"Depth is read as {kind} (near is {'small' if info.deep else 'bright'}); see bundle.depth_kind.")
     if kind == "inverse":
         if not info.deep:
-            return _mapped(lambda frame: cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY), reel.colours)
+            return _mapped(lambda frame: cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY), sequence.colours)
         return _mapped(
             lambda frame: np.round(np.nan_to_num(frame / max(1, info.peak)).clip(0, 1) * 255).astype(np.uint8),
-            reel.values,
+            sequence.values,
         )
-    ends = depth_range(map(valid_or_nan, reel.values(range(info.frames))))
+    ends = depth_range(map(valid_or_nan, sequence.values(range(info.frames))))
     if ends is None:
-        raise UserError(f"{reel.path} holds no depth above 0. Check `depth`.")
-    return _mapped(lambda frame: inverse_depth_bytes(valid_or_nan(frame), *ends), reel.values)
+        raise UserError(f"{sequence.path} holds no depth above 0. Check `depth`.")
+    return _mapped(lambda frame: inverse_depth_bytes(valid_or_nan(frame), *ends), sequence.values)
 
 
 def _normals(inverse_depth: np.ndarray) -> np.ndarray:
@@ -80,24 +85,26 @@ def _normals(inverse_depth: np.ndarray) -> np.ndarray:
     return normals_from_depth(1 / (1 + 3 * smooth / 255), lens)
 
 
-def _ids(reel: Reel, settings: Bundling, episode: Path) -> tuple[Reader, int]:
-    info = reel.info
+def _ids(sequence: FrameSequence, settings: BundleConfig, episode: Path) -> tuple[Reader, int]:
+    info = sequence.info
     if info.peak < 64 and info.spread <= NEAR_GRAY and not settings.colours:
         if info.spread == 0 and info.keeps_values:
             console.say(f"The seg holds raw ids up to {info.peak}, which are kept.")
-            return _mapped(lambda frame: frame.astype(np.uint8), reel.values), info.peak
+            return _mapped(lambda frame: frame.astype(np.uint8), sequence.values), info.peak
         if not info.keeps_values:
             raise UserError(
-                f"{reel.path} holds raw ids as {info.encoding}, which has mixed them up. Export it losslessly."
+                f"{sequence.path} holds raw ids as {info.encoding}, which has mixed them up. Export it losslessly."
             )
     if info.deep and info.keeps_values:
-        raise UserError(f"{reel.path} holds 16-bit ids up to {info.peak}. Renumber them below 64, or export colours.")
+        raise UserError(
+            f"{sequence.path} holds 16-bit ids up to {info.peak}. Renumber them below 64, or export colours."
+        )
     # A lossless file can still hold the colours of an earlier lossy step.
-    exact = info.keeps_values and len(np.unique(next(reel.colours([0])).reshape(-1, 3), axis=0)) <= 64
+    exact = info.keeps_values and len(np.unique(next(sequence.colours([0])).reshape(-1, 3), axis=0)) <= 64
     sampled = range(0, info.frames, 1 if exact else -(-info.frames // PALETTE_FRAMES))
     if earlier := earlier_colours(episode.parent):
         console.say(f"Colours that the episodes in {episode.parent} have keep their ids.")
-    palette = Palette.find(reel.colours(sampled), settings, earlier, exact)
+    palette = Palette.find(sequence.colours(sampled), settings, earlier, exact)
     palette.write(episode)
     rows = zip(palette.ids, palette.colours.tolist(), palette.shares, strict=True)
     console.table(
@@ -107,4 +114,4 @@ def _ids(reel: Reel, settings: Bundling, episode: Path) -> tuple[Reader, int]:
         console.say(
             "No colour is the robot (id 1). To choose ids, add for example bundle.colours=robot:ff8000,2:00ff00"
         )
-    return _mapped(palette.ids_of, reel.colours), int(palette.ids.max())
+    return _mapped(palette.ids_of, sequence.colours), int(palette.ids.max())

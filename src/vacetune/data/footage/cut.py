@@ -6,17 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from vacetune.console import say, tracked, warn
+from vacetune.console import say, warn, with_progress
 from vacetune.data.bundle_writer import write_window
 from vacetune.data.footage.convert import bundle_layers
-from vacetune.data.footage.settings import Bundling
-from vacetune.data.media.frame_sequence import Reel
+from vacetune.data.footage.settings import BundleConfig
+from vacetune.data.media.frame_sequence import FrameSequence
 from vacetune.data.media.stills import read_still
 from vacetune.data.media.video import disagreements
 from vacetune.data.types import WAN_FPS
 from vacetune.errors import Faults, UserError
 from vacetune.storage.files import scratch_beside
-from vacetune.threads import ahead, cores
+from vacetune.threads import cores, prefetch_map
 
 
 def windows_of(frames: int, length: int, hop: int) -> list[range]:
@@ -25,12 +25,12 @@ def windows_of(frames: int, length: int, hop: int) -> list[range]:
     return [range(start, min(frames, start + length)) for start in sorted({*range(0, last, hop), last})]
 
 
-def cut(footage: Mapping[str, Path], caption: str, episode: Path, settings: Bundling) -> tuple[list[range], int]:
+def cut(footage: Mapping[str, Path], caption: str, episode: Path, settings: BundleConfig) -> tuple[list[range], int]:
     """Write the episode, whole or not at all. Returns its windows and its largest id."""
     if episode.exists():
         raise UserError(f"{episode} already exists, and nothing is overwritten. Set bundle.episode, or another `out`.")
-    reels = _open(footage, settings)
-    lead = reels["rgb"].info
+    sequences = _open(footage, settings)
+    lead = sequences["rgb"].info
     if lead.times:
         warn(
             f"{footage['rgb']} has a variable frame rate. Its frames are kept, but evenly spaced at {lead.fps:.3g} fps."
@@ -53,23 +53,23 @@ def cut(footage: Mapping[str, Path], caption: str, episode: Path, settings: Bund
         )
 
     try:
-        layers, largest_id = bundle_layers(reels, settings, scratch)
-        list(tracked("Writing bundles", ahead(write, enumerate(windows), cores()), len(windows)))
+        layers, largest_id = bundle_layers(sequences, settings, scratch)
+        list(with_progress("Writing bundles", prefetch_map(write, enumerate(windows), cores()), len(windows)))
         scratch.rename(episode)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     return windows, largest_id
 
 
-def _open(footage: Mapping[str, Path], settings: Bundling) -> dict[str, Reel]:
+def _open(footage: Mapping[str, Path], settings: BundleConfig) -> dict[str, FrameSequence]:
     """Images have no rate of their own, so they take that of the first video."""
-    reels: dict[str, Reel] = {}
+    sequences: dict[str, FrameSequence] = {}
     faults = Faults()
     for name, path in sorted(footage.items(), key=lambda item: item[1].is_dir()):
         with faults.collect():
-            fps = next((reel.info.fps for reel in reels.values()), WAN_FPS)
-            reels[name] = Reel(path, fps, values=name in ("depth", "seg", "mask"), ids=name == "seg")
+            fps = next((sequence.info.fps for sequence in sequences.values()), WAN_FPS)
+            sequences[name] = FrameSequence(path, fps, values=name in ("depth", "seg", "mask"), ids=name == "seg")
     faults.raise_any()
-    faults.messages += disagreements({reels[name].path: reels[name].info for name in footage})
+    faults.messages += disagreements({sequences[name].path: sequences[name].info for name in footage})
     faults.raise_any()
-    return reels
+    return sequences

@@ -8,7 +8,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from vacetune.data.footage.settings import Bundling
+from vacetune.data.footage.settings import BundleConfig
 from vacetune.errors import UserError
 from vacetune.storage.files import read_json, require_version, write_json
 
@@ -30,7 +30,7 @@ class Palette:
 
     @classmethod
     def find(
-        cls, frames: Iterable[np.ndarray], settings: Bundling, earlier: Mapping[Colour, int], exact: bool
+        cls, frames: Iterable[np.ndarray], settings: BundleConfig, earlier: Mapping[Colour, int], exact: bool
     ) -> "Palette":
         """Named colours, those of earlier episodes, then new objects, largest first. The robot is never guessed."""
         named = settings.colours

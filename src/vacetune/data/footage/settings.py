@@ -10,7 +10,7 @@ from vacetune.settings import Settings, UserPath
 _NAMED_IDS = {"background": "0", "robot": "1"}
 
 
-class Bundling(Settings):
+class BundleConfig(Settings):
     window: PositiveInt
     hop: PositiveInt | None
     episode: str | None

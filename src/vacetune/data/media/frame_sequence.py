@@ -9,15 +9,15 @@ from vacetune.data.media.stills import IMAGE_SUFFIXES, open_still, read_still
 from vacetune.data.media.video import VideoInfo, channel_spread, first_channel, inspect_video, read_frames
 from vacetune.data.types import Size
 from vacetune.errors import UserError
-from vacetune.storage.files import visible
+from vacetune.storage.files import visible_entries
 
 
-class Reel:
+class FrameSequence:
     def __init__(self, path: Path, fps: float, values: bool, ids: bool) -> None:
         """`values` asks for a look at the stored numbers, which depth, ids and masks need. `fps` is for images."""
         self.path, self._images, self._indexed = path, [], False
         if path.is_dir():
-            self._images = [each for each in visible(path) if each.suffix.lower() in IMAGE_SUFFIXES]
+            self._images = [each for each in visible_entries(path) if each.suffix.lower() in IMAGE_SUFFIXES]
             self._indexed = ids and _share_one_palette(self._images)
             self.info = self._inspect_images(fps)
         else:
@@ -28,12 +28,12 @@ class Reel:
     def colours(self, indices: Sequence[int]) -> Iterator[np.ndarray]:
         if self._images:
             return (read_still(self._images[index])[0] for index in indices)
-        return read_frames(self.path, indices, "rgb", self.info.landmarks)
+        return read_frames(self.path, indices, "rgb", self.info.seek_points)
 
     def values(self, indices: Sequence[int]) -> Iterator[np.ndarray]:
         if self._images:
             return (first_channel(self._stored(self._images[index])) for index in indices)
-        return read_frames(self.path, indices, "gray", self.info.landmarks)
+        return read_frames(self.path, indices, "gray", self.info.seek_points)
 
     def _inspect_images(self, fps: float) -> VideoInfo:
         if not self._images:
@@ -50,7 +50,7 @@ class Reel:
             size=Size(*first.shape[:2]),
             fps=fps,
             times=None,
-            landmarks=(),
+            seek_points=(),
             encoding=" ".join(sorted(suffixes)),
             keeps_values=suffixes <= {".png", ".bmp", ".tif", ".tiff"},
             deep=first.dtype != np.uint8,

@@ -18,12 +18,12 @@ from vacetune.data.types import MAX_FRAME_SIDE, Size
 from vacetune.errors import UserError
 
 VIDEO_SUFFIXES = frozenset({".mkv", ".mp4", ".mov", ".m4v", ".avi", ".webm", ".gif", ".mpg", ".mpeg", ".ts", ".nut"})
-FRAMES_BETWEEN_LANDMARKS = 32
+FRAMES_BETWEEN_SEEK_POINTS = 32
 _LOSSLESS_ENCODER_NOTE = re.compile(rb"x264 - core[^\0]* qp=0\b|x265 \(build[^\0]* lossless\b")
 
 # rgb: colours. gray: the first channel, and the stored numbers if the video is gray.
 Kind = Literal["rgb", "gray"]
-Landmarks = Sequence[Sequence[int]]
+SeekPoints = Sequence[Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class VideoInfo:
     size: Size
     fps: float
     times: tuple[float, ...] | None  # only at a variable rate
-    landmarks: Landmarks  # (frame index, timestamp) of key frames to seek to
+    seek_points: SeekPoints  # (frame index, timestamp) of key frames to seek to
     encoding: str
     keeps_values: bool  # the codec and pixel format give back the numbers that were written
     deep: bool  # more than 8 bits
@@ -96,7 +96,7 @@ def first_channel(pixels: np.ndarray) -> np.ndarray:
     return pixels if pixels.ndim == 2 else cv2.extractChannel(pixels, 0)
 
 
-def inspect_video(path: Path, kind: Kind = "rgb", landmark_spacing: int | None = None) -> VideoInfo:
+def inspect_video(path: Path, kind: Kind = "rgb", seek_spacing: int | None = None) -> VideoInfo:
     """Decode every frame, on one thread, because threaded decoding hides damage."""
     reformatter = VideoReformatter()
     stamps: list[int | None] = []
@@ -135,7 +135,7 @@ def inspect_video(path: Path, kind: Kind = "rgb", landmark_spacing: int | None =
             size=Size(*_pixels(first, "rgb", reformatter).shape[:2]),
             fps=fps,
             times=times,
-            landmarks=[(index, known[index]) for index in _thinned(key_frames, landmark_spacing)] if ordered else [],
+            seek_points=[(index, known[index]) for index in _thinned(key_frames, seek_spacing)] if ordered else [],
             encoding=f"{codec.canonical_name} {first.format.name}",
             keeps_values=lossless and exact_format,
             deep=_is_deep(first),
@@ -163,13 +163,13 @@ def _declared_seconds(stream: av.VideoStream) -> float:
 
 
 def _thinned(key_frames: list[int], spacing: int | None) -> list[int]:
-    stretches = groupby(key_frames, lambda index: index // (spacing or FRAMES_BETWEEN_LANDMARKS))
+    stretches = groupby(key_frames, lambda index: index // (spacing or FRAMES_BETWEEN_SEEK_POINTS))
     return [next(stretch) for _, stretch in stretches]
 
 
-def _numbered_frames(path: Path, start: int, landmarks: Landmarks) -> Iterator[tuple[int, av.VideoFrame]]:
+def _numbered_frames(path: Path, start: int, seek_points: SeekPoints) -> Iterator[tuple[int, av.VideoFrame]]:
     """Frames with their indices, from somewhere at or before `start`."""
-    before = [landmark for landmark in landmarks if landmark[0] <= start]
+    before = [seek_point for seek_point in seek_points if seek_point[0] <= start]
     if len(before) > 2:
         index, timestamp = before[-1]
         with _opened(path) as (container, stream):
@@ -188,11 +188,11 @@ def _numbered_frames(path: Path, start: int, landmarks: Landmarks) -> Iterator[t
 
 
 def read_frames(
-    path: Path, indices: Sequence[int], kind: Kind = "rgb", landmarks: Landmarks = ()
+    path: Path, indices: Sequence[int], kind: Kind = "rgb", seek_points: SeekPoints = ()
 ) -> Iterator[np.ndarray]:
     """Yield the frames at `indices`, which may repeat but never go back. One frame is held at a time."""
     reformatter = VideoReformatter()
-    frames = _numbered_frames(path, indices[0], landmarks)
+    frames = _numbered_frames(path, indices[0], seek_points)
     for wanted, repeats in groupby(indices):
         frame = next((frame for index, frame in frames if index == wanted), None)
         if frame is None:

@@ -8,7 +8,7 @@ import av
 import numpy as np
 from av.video.reformatter import ColorRange, Colorspace
 
-from vacetune.storage.files import published
+from vacetune.storage.files import atomic_write
 
 # Otherwise Matroska writes a random id into each file.
 _SAME_BYTES = {"fflags": "+bitexact"}
@@ -18,7 +18,7 @@ def write_video(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
     """`.mkv` is lossless FFV1. `.mp4` is H.264 that browsers play. The same frames always give the same bytes."""
     lossless = path.suffix == ".mkv"
     with (
-        published(path, durable=False) as scratch,
+        atomic_write(path, durable=False) as scratch,
         av.open(str(scratch.absolute()), "w", options=_SAME_BYTES) as container,
     ):
         stream = container.add_stream("ffv1" if lossless else "libx264", rate=Fraction(fps).limit_denominator(1001))

@@ -13,7 +13,7 @@ from pydantic import Field
 from vacetune.data.control import CONTROLS, Control
 from vacetune.data.types import Clip, Entry, Layers
 from vacetune.errors import UserError
-from vacetune.settings import Settings, UserPath
+from vacetune.settings import Mark, Settings, UserPath
 from vacetune.storage.files import read_text
 
 
@@ -23,11 +23,11 @@ class Source(Settings):
     layers: ClassVar[frozenset[str]]  # all that this format can supply; see `Layers`
     looks_like: ClassVar[str] = "clips"  # completes "holds no ..."
 
-    root: UserPath
-    max_seg_id: Annotated[int, Field(ge=1, le=255)]
-    val_fraction: Annotated[float, Field(ge=0, lt=1)]
-    on_error: Literal["fail", "skip"]
-    reference_frame: Literal["first", "middle", "last", "random"] | None
+    root: Annotated[UserPath, Mark.OPERATIONAL, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN]
+    max_seg_id: Annotated[int, Field(ge=1, le=255), Mark.FIXED_BY_TRAINING]
+    val_fraction: Annotated[float, Field(ge=0, lt=1), Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN]
+    on_error: Annotated[Literal["fail", "skip"], Mark.OPERATIONAL, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN]
+    reference_frame: Annotated[Literal["first", "middle", "last", "random"] | None, Mark.NOT_IN_SCAN]
 
     @abstractmethod
     def find(self) -> list[Entry]:
@@ -58,7 +58,8 @@ class Source(Settings):
             raise UserError(f"control={control.name} can't be made from this kind of data. Use one of: {possible}.")
 
     def pixel_identity(self) -> list[Any]:
-        return self.identity("root", "val_fraction", "on_error")
+        """What a cache key needs to know about this source."""
+        return self.identity(*self.marked_keys(Mark.NOT_IN_PIXELS))
 
     def stand_in_frame(self, clip: Clip, indices: Sequence[int], rng: np.random.Generator | None) -> int | None:
         """The frame that serves as the reference of a clip that has none."""
@@ -78,15 +79,12 @@ class Source(Settings):
 class CaptionedSource(Source):
     """A format that may lack captions."""
 
-    caption: str | None
+    caption: Annotated[str | None, Mark.NOT_IN_PIXELS]
 
     def caption_of(self, entry: Entry) -> str:
         if "caption.txt" in entry.files:
             return read_text(entry.files["caption.txt"]).strip()
         return (self.caption or "").strip()
-
-    def pixel_identity(self) -> list[Any]:
-        return self.identity("root", "val_fraction", "on_error", "caption")
 
 
 def _with_unique_ids(entries: list[Entry]) -> list[Entry]:

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BaseModel, Field, FiniteFloat, ValidationEr
 from vacetune.data.media.stills import read_still
 from vacetune.data.types import Size
 from vacetune.errors import Faults, UserError
-from vacetune.storage.files import read_json, visible
+from vacetune.storage.files import read_json, visible_entries
 
 Unit = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False)]
 
@@ -70,7 +70,7 @@ class CaptureFrame(NamedTuple):
 
 
 def label_files(folder: Path) -> list[Path]:
-    return [path for path in visible(folder) if path.suffix.lower() == ".json"] if folder.is_dir() else []
+    return [path for path in visible_entries(folder) if path.suffix.lower() == ".json"] if folder.is_dir() else []
 
 
 def read_label(path: Path) -> FrameLabels:

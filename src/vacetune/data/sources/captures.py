@@ -13,7 +13,7 @@ from vacetune.data.sources.base import CaptionedSource
 from vacetune.data.sources.capture_labels import FrameLabels, label_files, read_label, read_labels
 from vacetune.data.types import WAN_FPS, Clip, Entry, Layers, Size
 from vacetune.errors import Faults, UserError
-from vacetune.storage.files import files_by_name, folders_under, visible
+from vacetune.storage.files import files_by_name, folders_under, visible_entries
 
 
 class Captures(CaptionedSource):
@@ -28,7 +28,7 @@ class Captures(CaptionedSource):
         entries = []
         for run in folders_under(self.root) if self.root.is_dir() else ():
             if labels := label_files(run / self.labels_dir):
-                images = [path for folder in folders_under(run) for path in visible(folder)]
+                images = [path for folder in folders_under(run) for path in visible_entries(folder)]
                 files = {f"label {path.name}": path for path in labels}
                 files |= {
                     f"image {path.relative_to(run)}": path for path in images if path.suffix.lower() in IMAGE_SUFFIXES

@@ -4,14 +4,14 @@ import shutil
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from vacetune.console import tracked
+from vacetune.console import with_progress
 from vacetune.data.bundle_writer import write_window
 from vacetune.data.demo.episode import DEMO_VERSION, FPS, Episode
 from vacetune.data.sources.bundles import Bundles
 from vacetune.data.types import Entry
 from vacetune.errors import UserError
 from vacetune.storage.files import read_json, scratch_beside, write_json
-from vacetune.threads import ahead, cores
+from vacetune.threads import cores, prefetch_map
 
 _WINDOWS = (range(7), range(4, 11))
 
@@ -48,7 +48,11 @@ class Demo(Bundles):
                 write_window(folder, frames, layers, plate, episode.caption, FPS)
 
         try:
-            list(tracked("Generating demo bundles", ahead(write, range(self.episodes), cores()), self.episodes))
+            list(
+                with_progress(
+                    "Generating demo bundles", prefetch_map(write, range(self.episodes), cores()), self.episodes
+                )
+            )
             write_json(scratch / "demo.json", made_with)
             scratch.rename(self.root)
         except OSError:

@@ -49,7 +49,7 @@ def clip_of_streams(
         references=tuple(references),
         times=lead.times,
         details={layer: {"peak": info.peak} for layer, info in videos.items()},
-        seek_hints={layer: [list(each) for each in info.landmarks] for layer, info in videos.items()},
+        seek_hints={layer: [list(each) for each in info.seek_points] for layer, info in videos.items()},
     )
 
 

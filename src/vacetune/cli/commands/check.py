@@ -1,0 +1,11 @@
+"""`vacetune check`"""
+
+import sys
+
+from vacetune.cli.job import Job
+from vacetune.workflows.check import check
+
+
+def run(job: Job) -> None:
+    if check(job.config, job.output_dir):
+        sys.exit(1)

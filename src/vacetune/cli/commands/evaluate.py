@@ -1,0 +1,11 @@
+"""`vacetune evaluate`"""
+
+from vacetune.cli.job import Job
+from vacetune.workflows.evaluate import evaluate
+from vacetune.workflows.inference import ClipChoice
+from vacetune.workflows.trained_run import open_experts
+
+
+def run(job: Job) -> None:
+    experts = open_experts(job.run_path, job.arguments.partner)
+    evaluate(job.config, experts, job.output_dir, ClipChoice(job.names_data, job.arguments.clips))

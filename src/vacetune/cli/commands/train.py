@@ -1,0 +1,15 @@
+"""`vacetune train`"""
+
+from vacetune.cli.job import Job
+from vacetune.errors import UserError
+from vacetune.runs.folder import RunFolder
+from vacetune.workflows.train import train
+
+
+def run(job: Job) -> float | None:
+    """Returns the last held-out loss, which is what a sweeper minimises."""
+    if resume := job.arguments.resume:
+        own = RunFolder.locate(resume).path
+        if not own.resolve() == resume.resolve() == job.output_dir.resolve():
+            raise UserError(f"A run continues in its own folder, from its newest checkpoint. Give just resume={own}.")
+    return train(job.config, job.output_dir, choices=job.choices, sweep=job.sweep).val_loss

@@ -1,0 +1,52 @@
+"""What a command is given."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from vacetune.cli.catalogue import COMMANDS
+from vacetune.config.arguments import Arguments
+from vacetune.config.loading import load_arguments, load_config
+from vacetune.config.overrides import GROUPS, key_of
+from vacetune.config.schema import RunConfig
+from vacetune.config.stored import stored_run
+from vacetune.errors import UserError
+
+_KEYS_THAT_NAME_DATA = {"data", "data.root", "data.metadata", "data.labels_dir"}
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run of a command: the only one, or one of a sweep's."""
+
+    config: RunConfig
+    arguments: Arguments
+    output_dir: Path
+    typed: frozenset[str]  # the keys on the command line
+    choices: Mapping[str, str]  # the option of each config group
+    sweep: str | None  # the name of the sweep's folder
+
+    @classmethod
+    def from_hydra(cls, command: str, composed: DictConfig, overrides: list[str]) -> "Job":
+        context, typed = HydraConfig.get(), frozenset(map(key_of, overrides))
+        config = load_config(*overrides, for_inference=COMMANDS[command].is_inference, composed=composed)
+        choices = {group: option for group, option in context.runtime.choices.items() if group in GROUPS and option}
+        if run_folder := stored_run(overrides):
+            choices = run_folder.read_record().choices | {group: choices[group] for group in choices if group in typed}
+        sweep = Path(context.sweep.dir).absolute().name if context.mode == RunMode.MULTIRUN else None
+        return cls(config, load_arguments(composed), Path(context.runtime.output_dir), typed, choices, sweep)
+
+    @property
+    def run_path(self) -> Path:
+        """The value of `run=`, for a command that needs one."""
+        if self.arguments.run is None:
+            raise UserError("run= can't be null. Give the folder that `train` printed.")
+        return self.arguments.run
+
+    @property
+    def names_data(self) -> bool:
+        return bool(self.typed & _KEYS_THAT_NAME_DATA)

@@ -1,0 +1,27 @@
+"""The keys that tell a command what to work on."""
+
+from typing import Literal
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from vacetune.data.footage.settings import BundleConfig
+from vacetune.settings import Settings, UserPath
+
+
+class Arguments(Settings):
+    """They share Hydra's tree with the run's config, but are no part of a run."""
+
+    resume: UserPath | None
+    run: UserPath | None
+    partner: UserPath | None
+    clips: PositiveInt | None
+    format: Literal["diffusers", "comfyui", "diffsynth", "merged"] | None
+    out: UserPath | None
+    variant: NonNegativeInt | None
+    rgb: UserPath | None
+    depth: UserPath | None
+    seg: UserPath | None
+    mask: UserPath | None
+    normal: UserPath | None
+    caption: str | None
+    bundle: BundleConfig

@@ -1,0 +1,49 @@
+"""From overrides to a typed config. The command line, the tests and the benchmarks all come through here."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import hydra
+from omegaconf import DictConfig, OmegaConf
+
+from vacetune.config.arguments import Arguments
+from vacetune.config.overrides import CONF, as_typed, key_of
+from vacetune.config.schema import RunConfig, validated
+from vacetune.config.stored import adapted_for_inference, laid_over, stored_choices, stored_run
+from vacetune.errors import UserError
+
+
+def load_config(*overrides: str, for_inference: bool = False, composed: DictConfig | None = None) -> RunConfig:
+    """The config that these overrides give, written as on the command line.
+
+    With `resume=DIR` or `run=DIR` among them, they are laid over that run's config and not over the defaults.
+    `for_inference` also has new data read as that run's own was, which `sample` and `evaluate` need.
+    `composed` is Hydra's tree for the overrides, if Hydra has already made it.
+    """
+    if composed is None:
+        overrides = tuple(as_typed(override, multirun=False) for override in overrides)
+    run_folder = stored_run(overrides)
+    record = run_folder.read_record() if run_folder else None
+    if composed is None:
+        composed = _compose([*stored_choices(record.choices if record else {}, overrides), *overrides])
+    tree = _resolved(composed)
+    if record:
+        tree = laid_over(record.config, record.choices, tree, overrides)
+    elif tree.get("resume"):
+        raise UserError("Type resume=DIR on the command line. In a config file it would be ignored.")
+    config = RunConfig.from_tree({key: value for key, value in tree.items() if key not in Arguments.model_fields})
+    return adapted_for_inference(config, record, set(map(key_of, overrides))) if record and for_inference else config
+
+
+def load_arguments(composed: DictConfig) -> Arguments:
+    tree = _resolved(composed)
+    return validated(Arguments, {key: tree[key] for key in Arguments.model_fields})
+
+
+def _compose(overrides: Sequence[str]) -> DictConfig:
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        return hydra.compose("config", list(overrides))
+
+
+def _resolved(composed: DictConfig) -> Any:
+    return OmegaConf.to_container(composed, resolve=True)

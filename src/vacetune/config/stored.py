@@ -1,0 +1,80 @@
+"""The config of a stored run, with the user's overrides laid over it."""
+
+import copy
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vacetune.config.overrides import GROUPS, key_of, options_of, value_of
+from vacetune.console import say
+from vacetune.errors import UserError
+
+if TYPE_CHECKING:
+    from vacetune.config.schema import RunConfig
+    from vacetune.runs.folder import RunFolder
+    from vacetune.runs.record import RunRecord
+
+
+def stored_run(overrides: Sequence[str]) -> "RunFolder | None":
+    """The run that `resume=` or `run=` names among the overrides, if any."""
+    named = value_of("resume", overrides) or value_of("run", overrides)
+    if named is None:
+        return None
+    if not isinstance(named, str):
+        raise UserError("Name one run at a time. To continue a sweep, start it again with the same hydra.sweep.dir.")
+    from vacetune.runs.folder import RunFolder
+
+    return RunFolder.locate(Path(named).expanduser().absolute())
+
+
+def stored_choices(choices: Mapping[str, str], overrides: Sequence[str]) -> list[str]:
+    """Overrides that select a stored run's groups, so that the keys of those groups can be typed."""
+    typed = set(map(key_of, overrides)) | {"experiment"}
+    return [
+        f"{group}={option}" for group, option in choices.items() if group not in typed and option in options_of(group)
+    ]
+
+
+def laid_over(
+    stored: Mapping[str, Any], choices: Mapping[str, str], composed: Mapping[str, Any], overrides: Sequence[str]
+) -> dict[str, Any]:
+    """The stored config, with just what the user typed taken from the composed one."""
+    tree = copy.deepcopy({**composed, **stored})
+    # Whole groups first, so that they don't undo a typed key.
+    for override in sorted(overrides, key=lambda override: key_of(override) not in GROUPS):
+        key = key_of(override)
+        if key.startswith("hydra") or (key in GROUPS and value_of(key, overrides) == choices.get(key)):
+            continue
+        if key == "experiment":
+            raise UserError("An experiment can't be laid over a stored run. Type the keys that you want to change.")
+        if key in ("frames", "letterbox"):
+            # Their keys are the same for every option, and keep the run's values.
+            tree[key]["_target_"] = composed[key]["_target_"]
+            continue
+        *parents, name = key.split(".")
+        source, destination = composed, tree
+        for parent in parents:
+            source, destination = source.get(parent, {}), destination.setdefault(parent, {})
+        if name in source:
+            destination[name] = source[name]
+        else:
+            destination.pop(name, None)
+    tree["model"]["preset"] = composed["model"].get("preset", {})
+    return tree
+
+
+def adapted_for_inference(config: "RunConfig", record: "RunRecord", typed: Collection[str]) -> "RunConfig":
+    """New data is read as the run's own was, and `seed` seeds the samples, except where `typed` keys say otherwise."""
+    from vacetune.data.control import Given
+    from vacetune.data.sources.pairs import Pairs
+
+    data = {key: record.config["data"][key] for key in ("max_seg_id", "reference_frame") if f"data.{key}" not in typed}
+    if isinstance(config.data, Pairs) and record.data.greys_masked and "data.grey_masked" not in typed:
+        data["grey_masked"] = True
+    changes: dict[str, Any] = {"data": config.data.replace(**data)}
+    if "seed" in typed and "sampling.seed" not in typed:
+        changes["sampling"] = config.sampling.replace(seed=config.seed)
+    if "control" not in typed and not config.data.can_supply(config.control) and config.data.can_supply(Given):
+        say(f"Each vace_video is used as it is, so it must already be the {config.control.name} control of `plates`.")
+        changes["control"] = Given()
+    return config.replace(**changes)

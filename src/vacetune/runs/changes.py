@@ -1,0 +1,75 @@
+"""How one run's config, data and weights differ from another's, and which differences a resume allows."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from vacetune.errors import UserError
+from vacetune.runs.record import RunRecord
+from vacetune.settings import Mark, Settings, stable_name_of
+
+
+def differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Each dotted key whose value differs, and a line that says how."""
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        old_class, new_class = (stable_name_of(section.get("_target_", "none")) for section in (old, new))
+        if old_class != new_class:
+            yield key, f"{key}: {old_class} -> {new_class}"
+            return
+        for name in {**old, **new}:
+            if name != "_target_":
+                yield from differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+    elif old != new:
+        yield key, f"{key}: {old} -> {new}"
+
+
+def differences_at(keys: Sequence[str], old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """The lines of `differences` for just these dotted keys of two config trees."""
+
+    def value_at(tree: Any, key: str) -> Any:
+        return reduce(lambda section, name: section.get(name), key.split("."), tree)
+
+    return [line for key in keys for _, line in differences(value_at(old, key), value_at(new, key), key)]
+
+
+def is_within(key: str, sections: Sequence[str]) -> bool:
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
+
+
+def input_changes(old: RunRecord, new: RunRecord) -> list[str]:
+    """A line for each change in the clips, the weight files or a plug-in's code."""
+    before, after = old.data.clips, new.data.clips
+    kinds = {
+        "added": [id for id in after if id not in before],
+        "removed": [id for id in before if id not in after],
+        "changed": [id for id in after if before.get(id, after[id]) != after[id]],
+    }
+    lines = [
+        f"data: {len(ids)} {kind} ({', '.join(ids[:5])}{', ...' * (len(ids) > 5)})"
+        for kind, ids in kinds.items()
+        if ids
+    ]
+    if not lines and old.data.digest != new.data.digest:
+        lines.append("data: the clips' order or episodes changed")
+    lines += [f"weights: the {name} differs" for name, _ in differences(old.weights, new.weights)]
+    return lines + [f"plug-in: the code of {name} differs" for name, _ in differences(old.plugins, new.plugins)]
+
+
+def require_continuable(run_dir: Path, stored: RunRecord, new: RunRecord, config: Settings) -> list[str]:
+    """A line for each change that the marks in `config`, the new record's, allow. Any other change is refused."""
+    allowed, refused = [], input_changes(stored, new)
+    for key, line in differences(stored.config, new.config):
+        section, _, name = key.partition(".")
+        has_grown = (
+            key in config.marked_keys(Mark.MAY_GROW) and new.config[section][name] > stored.config[section][name]
+        )
+        if has_grown or is_within(key, config.marked_keys(Mark.OPERATIONAL)):
+            allowed.append(line)
+        else:
+            refused.append(line)
+    if refused:
+        advice = "Undo that to continue it, or start a new run in another folder (hydra.run.dir)."
+        lines = [f"  {line}" for line in refused]
+        raise UserError("\n".join([f"{run_dir} holds a run that differs from this one:", *lines, advice]))
+    return allowed

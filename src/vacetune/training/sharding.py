@@ -1,0 +1,36 @@
+"""Sharding the denoiser over the ranks with FSDP2."""
+
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from vacetune.distributed.ranks import Ranks
+from vacetune.wan.block import Block
+from vacetune.wan.denoiser import Denoiser
+from vacetune.wan.storage import WeightStorage
+
+
+def sharder(ranks: Ranks, storage: WeightStorage, shards_trainable: bool) -> Callable[[nn.Module], None]:
+    """A function to call on each block as it is loaded, and last on the denoiser. LoRA's few weights stay whole."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    # A block's outputs are views, which nothing changes in place.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module")
+    mesh = init_device_mesh(ranks.device.type, (ranks.world_size,))
+    policy = MixedPrecisionPolicy(
+        param_dtype=storage.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
+    )
+
+    def is_sharded(weight: nn.Parameter, unit: nn.Module) -> bool:
+        # FSDP would round the few frozen weights that `model.wan_precision` keeps in fp32.
+        return shards_trainable if weight.requires_grad else isinstance(unit, Block) and weight.dtype == storage.dtype
+
+    def shard(unit: nn.Module) -> None:
+        if isinstance(unit, Block | Denoiser):
+            whole = {each for each in unit.parameters() if not hasattr(each, "to_local") and not is_sharded(each, unit)}
+            fully_shard(unit, mesh=mesh, mp_policy=policy, ignored_params=whole)
+
+    return shard

@@ -1,0 +1,99 @@
+"""What sampling and evaluating a stored run share: its clips, its base model and its denoisers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from vacetune.config.schema import RunConfig
+from vacetune.console import warn
+from vacetune.data.control import Given
+from vacetune.data.types import Clip
+from vacetune.errors import UserError
+from vacetune.runs.changes import differences_at
+from vacetune.runs.record import RunRecord
+from vacetune.settings import Mark
+from vacetune.training.model_setup import attention_job
+from vacetune.wan.attention import Kernels
+from vacetune.wan.denoiser import Denoiser
+from vacetune.wan.kernel_choice import choose_kernels
+from vacetune.wan.loading import denoiser_files, empty_denoiser, load_for_inference
+from vacetune.wan.memory import tokens_of
+from vacetune.wan.settings import ModelConfig
+from vacetune.workflows.hardware import join_ranks
+from vacetune.workflows.inputs import Inputs, open_inputs
+from vacetune.workflows.pretrained import Pretrained
+from vacetune.workflows.trained_run import TrainedExperts, refuse_changes
+
+
+@dataclass(frozen=True)
+class ClipChoice:
+    """Which clips to use. By default they are those that the run held out."""
+
+    new_data: bool = False  # the config's data was chosen for this job: use all of it, unless it is the run's own
+    limit: int | None = None
+
+
+@dataclass(frozen=True)
+class Inference:
+    """A stored run, ready to be shown some clips."""
+
+    inputs: Inputs
+    pretrained: Pretrained
+    experts: TrainedExperts
+    clips: list[Clip]
+    clip_kind: str  # "held-out", "training" or "given"
+    kernels: Kernels
+
+    @classmethod
+    def open(
+        cls, config: RunConfig, experts: TrainedExperts, output_dir: Path, choice: ClipChoice, needs_target: bool
+    ) -> "Inference":
+        """Collective. Refuses a config that would show the adapter other inputs than it was trained on."""
+        record = experts.primary.record
+        _require_trained_preprocessing(config, record)
+        ranks = join_ranks(config)
+        inputs = open_inputs(config, ranks, record, needs_target)
+        clips, kind = _chosen_clips(inputs, record, choice.new_data)
+        clips = clips[: choice.limit]
+        pretrained = Pretrained.open(inputs, ranks, output_dir)
+        experts.primary.warn_of_other_base_files(pretrained.digests)
+        tokens = max(tokens_of(inputs.dataset.plain_recipe(clip).shape) for clip in clips)
+        denoiser = empty_denoiser(denoiser_files(pretrained.folder, config.model))
+        job = attention_job(denoiser, pretrained.storage, config.trainer, tokens)
+        kernels = choose_kernels(job, config.trainer.attention, ranks, trains=False)
+        return cls(inputs, pretrained, experts, clips, kind, kernels)
+
+    def denoiser(self, expert: ModelConfig, with_adapter: bool = True) -> Denoiser:
+        """Loads an expert. One that no run trained is the base model's."""
+        config, storage = self.inputs.config, self.pretrained.storage
+        weights = self.experts.weights_for(expert) if with_adapter else None
+        denoiser = load_for_inference(
+            denoiser_files(self.pretrained.folder, expert), storage, weights, config.sampling.strength
+        )
+        denoiser.folds_text = config.trainer.folds_text(storage.device.type)
+        denoiser.use_kernels(self.kernels)
+        return denoiser
+
+
+def _require_trained_preprocessing(config: RunConfig, record: RunRecord) -> None:
+    keys = [*config.marked_keys(Mark.FIXED_BY_TRAINING), "model.expert"]
+    if isinstance(config.control, Given):
+        keys.remove("control")  # a finished control video may stand for any kind
+    changes = differences_at(keys, record.config, config.as_tree())
+    refuse_changes("The adapter would be shown other inputs than it was trained on", changes)
+
+
+def _chosen_clips(inputs: Inputs, record: RunRecord, new_data: bool) -> tuple[list[Clip], str]:
+    """All of new data, or else the clips that the run held out; and the word for them."""
+    held_out, known = set(record.data.held_out), record.data.clips
+    if new_data and (found := inputs.summary(record).clips) != known:
+        trained = {digest for id, digest in known.items() if id not in held_out}
+        if seen := sum(digest in trained for digest in found.values()):
+            warn(f"The run was trained on {seen} of these {len(found)} clips.")
+        return inputs.clips, "given"
+    if not held_out:
+        warn("The run held nothing out, so these are training clips.")
+        return inputs.clips, "training"
+    if not (clips := [clip for clip in inputs.clips if clip.id in held_out]):
+        root = inputs.config.data.root
+        raise UserError(f"None of the run's held-out clips is under {root}. Set data.root to use others.")
+    return clips, "held-out"
