@@ -89,12 +89,15 @@ def test_documented_commands_compose_and_run():
     assert ran > 20
 
 
-@pytest.mark.parametrize("name", overrides.options_of("experiment"))
-def test_each_experiment_composes_and_trains_the_miniature(name, demo):
-    assert load_config(f"experiment={name}").trainer.steps
-    # Compiling is tested for parity, and cuDNN needs a GPU.
-    on_a_cpu = ["model=mini", "trainer.compile=false", "trainer.attention=auto"]
-    assert (train("run", *demo, *SMALL, *on_a_cpu, f"experiment={name}").folder / "adapter.safetensors").exists()
+@pytest.mark.parametrize("name", ["smoke", "optuna", "slurm"])
+def test_each_experiment_that_needs_no_gpu_trains_the_miniature(name, demo):
+    assert (train("run", *demo, *SMALL, f"experiment={name}").folder / "adapter.safetensors").exists()
+
+
+def test_every_other_experiment_is_tested_on_the_null_gpu():
+    """`tests/cuda` runs `fastest`, and each one whose name starts with `gpu` at full size."""
+    others = set(overrides.options_of("experiment")) - {"smoke", "optuna", "slurm", "fastest"}
+    assert all(name.startswith("gpu") for name in others)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -6,10 +6,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
+from torch.nn.attention import SDPBackend
 
 from tests.support import null_gpu
 from tests.support.cli import QUICK, column, record
 from tests.support.driver import command
+from vacetune.wan import attention
 
 SWITCHES = {
     "selective": ["memory.recompute=selective"],
@@ -112,3 +115,21 @@ def test_preflight_tries_the_real_sizes_on_the_card_with_no_download(demo, card,
         assert len(report["kernel_errors"]) == 2 and report["step_repeats"] and report["hours"] > 0
         tried = {each["overrides"] for each in report["alternatives"] if each["speed"]}
         assert tried == {"trainer.compile=true", "trainer.attention=flash trainer.deterministic=false"}
+
+
+def with_flash_in_cudnns_place(words):
+    """The null GPU can't launch cuDNN. Returns how many graphs were compiled, and whether torch was deterministic."""
+    attention._BACKENDS = dict.fromkeys(attention._BACKENDS, SDPBackend.FLASH_ATTENTION)
+    library = torch.library.Library("aten", "IMPL")
+    flash = torch.ops.aten._scaled_dot_product_flash_attention
+    library.impl("_scaled_dot_product_cudnn_attention", lambda q, k, v, *_: flash(q, k, v), "CUDA")
+    command(words)
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"], torch.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.full_size
+def test_the_fastest_experiment_compiles_and_asks_for_cudnn(short):
+    words = ["train", *short, "experiment=fastest", "augment.reference_dropout.probability=0", "hydra.run.dir=run"]
+    assert "trainer.attention=cudnn can't run" in null_gpu.vacetune(*words, status=1).text
+    graphs, deterministic = null_gpu.run(with_flash_in_cudnns_place, words).result
+    assert graphs >= 2 and not deterministic and record("run")["attention"]["training"] == "cudnn"

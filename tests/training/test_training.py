@@ -12,6 +12,7 @@ from vacetune.config import load_config
 from vacetune.data.plan import Plan
 from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
+from vacetune.evaluation.validator import Validator
 from vacetune.training import step
 from vacetune.training.loader import Loader
 from vacetune.training.state import TrainState
@@ -166,19 +167,14 @@ def test_spread_levels_have_the_same_distribution_and_no_gaps():
     assert levels("spread", 1, 1) != levels("spread", 2, 1)
 
 
-def test_the_best_checkpoint_follows_the_chosen_metric(demo):
-    train(
-        "run",
-        *demo,
-        "checkpoint.best_by=val/psnr",
-        "validation.sample_every=1",
-        "validation.every=1",
-        "optim.lr=0.1",
-        "checkpoint.keep=1",
-    )
-    best = max(rows("run", "val/psnr")[1:], key=lambda row: row["val/psnr"])["step"]
+@pytest.mark.parametrize(("metric", "best"), [("val/psnr", 2), ("val/loss", 3)])
+def test_the_best_checkpoint_follows_the_chosen_metric(demo, monkeypatch, metric, best):
+    """Neither the first nor the last score is the best, and the two metrics run in opposite directions."""
+    scores = {0: 9.0, 1: 5.0, 2: 7.0, 3: 3.0, 4: 6.0}
+    monkeypatch.setattr(Validator, "run", lambda _, at: (dict.fromkeys(["val/psnr", "val/loss"], scores[at]), []))
+    train("run", *demo, f"checkpoint.best_by={metric}", "validation.every=1", "trainer.steps=4", "checkpoint.keep=1")
     assert [path.name for path in Path("run/best").iterdir()] == [f"step-{best:06}"]
-    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-000006"]
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-000004"]
 
 
 def test_running_out_of_memory_names_the_settings_to_try(demo, monkeypatch):

@@ -117,11 +117,20 @@ class Trap:
         return os.mkdir, ("sprung",)
 
 
-def test_a_model_folder_cannot_run_code(folder):
-    entries = json.loads((folder / "architectures.json").read_text())
-    (folder / "architectures.json").write_text(json.dumps([entry | {"model_class": "os.mkdir"} for entry in entries]))
+def test_a_pickled_weight_file_cannot_run_code(folder):
     torch.save({"weight": Trap()}, folder / f"{TEXT_ENCODER}.pth")
     assert "holds more than tensors" in train("run", *LARGE, status=1).text
+    assert not Path("sprung").exists()
+
+
+def test_a_model_folder_cannot_name_code_to_run(folder):
+    entries = json.loads((folder / "architectures.json").read_text())
+    trap = {"model_class": "os.makedirs", "extra_kwargs": {"name": "sprung"}}
+    trapped = [entry | trap if entry["model_name"] == "patch_codec" else entry for entry in entries]
+    (folder / "architectures.json").write_text(json.dumps(trapped))
+    # Our own class gets the arguments, and doesn't know them.
+    with pytest.raises(TypeError, match="PatchCodec"):
+        mini.VAE.of(ModelFolder(mini.FOLDER.model, folder), mini.FP32).encode_blank(1, (16, 16))
     assert not Path("sprung").exists()
 
 
