@@ -75,6 +75,7 @@ def progress(title: str, total: int, done: int = 0, announce: bool = False) -> I
 
 
 def with_progress(title: str, items: Iterable[Item], total: int) -> Iterator[Item]:
+    """Yield the items, and show how many of `total` are done."""
     with progress(title, total) as advance:
         for item in items:
             yield item

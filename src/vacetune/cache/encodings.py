@@ -22,10 +22,14 @@ Item = TypeVar("Item")
 
 
 class Encoder(Protocol):
+    """A model that loads on first use, and whose memory `release` frees."""
+
     def release(self) -> None: ...
 
 
 class EncodesText(Encoder, Protocol):
+    """Turns a caption into its embedding. `identity` is all else that decides the result."""
+
     @property
     def identity(self) -> list[Any]: ...
 
@@ -33,6 +37,8 @@ class EncodesText(Encoder, Protocol):
 
 
 class EncodesVideo(Encoder, Protocol):
+    """Turns plates into latents. `identity_at` is all else that decides the result at that shape."""
+
     def identity_at(self, frames: int, size: Size) -> list[Any]: ...
 
     def encode(self, plates: Plates) -> Parts: ...
@@ -42,6 +48,8 @@ class EncodesVideo(Encoder, Protocol):
 
 @dataclass(frozen=True)
 class FillCounts:
+    """How many clip variants and captions a fill was asked for, and how many of them it had to encode."""
+
     clips: int
     new_clips: int
     captions: int
@@ -147,6 +155,7 @@ class EncodingCache:
         return {**parts, **self._blanks[key]}
 
     def _stored(self, key: str, encoder: Encoder, encode: Callable[[], Parts]) -> Parts:
+        """The entry under `key`, which a fill has made. If it has been lost since, it is encoded again."""
         if (parts := self.store.get(key)) is None:
             with self._encoding_lock:
                 warn(f"{self.store.path(key)} was lost or damaged, and is encoded again.")

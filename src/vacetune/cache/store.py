@@ -17,6 +17,8 @@ Parts = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class TensorStore:
+    """Named tensors by key, each entry with a checksum."""
+
     folder: Path
 
     def path(self, key: str) -> Path:

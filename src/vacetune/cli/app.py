@@ -31,6 +31,7 @@ _BOOKKEEPING = {".hydra", ".lock"}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Run one command line. A failure that the user can mend is printed, and ends in `SystemExit`."""
     command, *rest = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     if "--version" in (command, *rest):
         return print(f"vacetune {__version__}")

@@ -59,6 +59,7 @@ _DEFAULTS = {
 
 
 def require_arguments(name: str, typed: set[str]) -> None:
+    """Refuse a command line that lacks one of this command's arguments, or has one of another command's."""
     command = COMMANDS[name]
     example = f"For example: vacetune {name} {command.example}"
     others = {key for each in COMMANDS.values() for key in each.needs + each.takes} - {*command.needs, *command.takes}

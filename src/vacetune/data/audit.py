@@ -22,7 +22,7 @@ FAR_FROM_WAN_RATE = 1.3
 
 
 def setting_warnings(dataset: PlateDataset, clip: Clip, tokens: Callable[[str], int], limit: int) -> Iterator[str]:
-    """Those that need no pixels."""
+    """The warnings about one clip that need no pixels. `limit` is the most tokens that a caption may have."""
     recipe = dataset.plain_recipe(clip)
     count = len(recipe.indices)
     if padding := count - recipe.real_frames:
@@ -39,7 +39,7 @@ def setting_warnings(dataset: PlateDataset, clip: Clip, tokens: Callable[[str], 
 
 
 def pixel_warnings(dataset: PlateDataset, clip: Clip) -> tuple[list[str], str]:
-    """From every frame of the clip; also a digest of the target's pixels."""
+    """The warnings from every frame of one clip, and a digest of its target's pixels."""
     masks = clip.layers & {"fg_mask", "vace_mask"} & set(clip.files)
     layers = masks | clip.layers & {"target", "boxes"}
     features, still, used, previous, pixels = [], [], set(), None, hashlib.sha256()
@@ -62,6 +62,7 @@ def pixel_warnings(dataset: PlateDataset, clip: Clip) -> tuple[list[str], str]:
 
 
 def dataset_warnings(dataset: PlateDataset, split: Split, pixels: dict[str, str], batch_size: int) -> Iterator[str]:
+    """Those about the clips together. `pixels` gives a digest of each clip's target, by id."""
     if dataset.source.val_fraction and not split.held_out:
         yield "There is only one episode, so nothing can be held out. Add another."
     trained = defaultdict(list)

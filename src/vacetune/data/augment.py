@@ -60,6 +60,8 @@ class Dropout(Augmentation):
 
 
 class ZoomedCrop(Augmentation):
+    """Zooms in by a factor from 1 to `max_zoom`, and crops anywhere."""
+
     max_zoom: Annotated[float, Field(ge=1, le=4)]
 
     def draw(self, rng: np.random.Generator) -> Values:
@@ -72,6 +74,8 @@ class ZoomedCrop(Augmentation):
 
 
 class Flip(Augmentation):
+    """Mirrors every layer and the normals' X, and swaps "left" and "right" in the caption."""
+
     probability: Probability
 
     def draw(self, rng: np.random.Generator) -> Values | None:
@@ -95,6 +99,8 @@ class Flip(Augmentation):
 
 
 class ColourJitter(Augmentation):
+    """Scales brightness, contrast and saturation, each by a factor within 1 plus or minus its strength."""
+
     brightness: Strength
     contrast: Strength
     saturation: Strength
@@ -112,6 +118,8 @@ class ColourJitter(Augmentation):
 
 
 class DepthScaleShift(Augmentation):
+    """Scales and shifts inverse depth, as another sensor or estimator would."""
+
     scale: Strength
     shift: Strength  # as a share of the full range
 
@@ -127,6 +135,8 @@ class DepthScaleShift(Augmentation):
 
 
 class ShuffleIds(Augmentation):
+    """Permutes the object ids. The background (0) and the robot (1) keep theirs."""
+
     probability: Probability
     max_seg_id: int
 
@@ -154,6 +164,8 @@ class ChannelDropout(Augmentation):
 
 
 class ReferencePlacement(Augmentation):
+    """Shrinks the reference to between `min_scale` and all of its size, and moves it on its canvas."""
+
     probability: Probability
     min_scale: Annotated[float, Field(gt=0, le=1)]
 
@@ -167,10 +179,14 @@ class ReferencePlacement(Augmentation):
 
 
 class ReferenceDropout(Dropout):
+    """Leaves the references out of a whole step."""
+
     def drops_references(self, rng: np.random.Generator) -> bool:
         return rng.random() < self.probability
 
 
 class CaptionDropout(Dropout):
+    """Gives a sample the empty caption, as classifier-free guidance needs."""
+
     def drops_caption(self, rng: np.random.Generator) -> bool:
         return rng.random() < self.probability

@@ -58,6 +58,8 @@ def sizes_from_long_side(long_side: int) -> Table:
 
 
 class SizePolicy(Settings):
+    """Gives the size at which a clip of some size is trained. Both sides are multiples of 16."""
+
     @abstractmethod
     def for_training(self, source: Size) -> Size: ...
 
@@ -67,6 +69,8 @@ class SizePolicy(Settings):
 
 
 class Fixed(SizePolicy):
+    """One size for every clip."""
+
     height: Side
     width: Side
 
@@ -83,6 +87,8 @@ class Fixed(SizePolicy):
 
 
 class Buckets(SizePolicy):
+    """Each clip takes the size, of a tier or of a long side, whose aspect ratio is closest to its own."""
+
     tier: Literal[1080, 720, 512, 480, 360, 256, 128, "wan"] | None
     long_side: Annotated[Side, Field(ge=32)] | None
     validation_crops: bool

@@ -15,6 +15,7 @@ _FILES = {"target": "target.mp4", "fg_mask": "fg_mask.mkv", **CONTROL_FILES}
 def write_window(
     folder: Path, frames: range, layers: Mapping[str, Iterable[np.ndarray]], plate: np.ndarray, caption: str, fps: float
 ) -> None:
+    """`frames` is the window's place in its episode, `layers` its videos by name, and `plate` its reference."""
     folder.mkdir(parents=True)
     for layer, video in layers.items():
         write_video(folder / _FILES[layer], video, fps)

@@ -14,18 +14,20 @@ from vacetune.settings import Settings
 
 @cache
 def seg_levels(max_seg_id: int) -> np.ndarray:
-    """The byte for each id."""
+    """A table of 256 bytes: the grey level of each id, with `max_seg_id` at 255."""
     return np.round(np.arange(256, dtype=np.float32).clip(0, max_seg_id) * np.float32(255 / max_seg_id)).astype(
         np.uint8
     )
 
 
 def unit_normals(normal: np.ndarray) -> np.ndarray:
+    """H x W x 3 normal bytes, brought back to unit length."""
     vectors = normal / np.float32(127.5) - 1
     return normal_bytes(vectors / np.linalg.norm(vectors, axis=-1, keepdims=True))
 
 
 def normal_bytes(vectors: np.ndarray) -> np.ndarray:
+    """From components in [-1, 1] to bytes."""
     return np.round((vectors * 0.5 + 0.5) * 255).astype(np.uint8)
 
 
@@ -44,6 +46,8 @@ def _three_channels(gray: np.ndarray) -> np.ndarray:
 
 
 class Control(Settings):
+    """A control format. It names the layers that it needs, and draws one frame from them."""
+
     name: ClassVar[str]
     layers: ClassVar[frozenset[str]]
     channels: ClassVar[tuple[str, ...]] = ()  # the layer in each of R, G and B, if they differ
@@ -54,6 +58,8 @@ class Control(Settings):
 
 
 class Composite(Control):
+    """Inverse depth in red, the segmentation id in green, and the normal's Z in blue."""
+
     name = "composite"
     channels = ("depth", "seg", "normal")
     layers = frozenset(channels)
@@ -65,6 +71,8 @@ class Composite(Control):
 
 
 class Depth(Control):
+    """Inverse depth as grey; near is bright."""
+
     name = "depth"
     layers = frozenset({"depth"})
 
@@ -73,6 +81,8 @@ class Depth(Control):
 
 
 class Seg(Control):
+    """Segmentation ids as grey levels, spread evenly up to `max_seg_id`."""
+
     name = "seg"
     layers = frozenset({"seg"})
 
@@ -81,6 +91,8 @@ class Seg(Control):
 
 
 class Normal(Control):
+    """Unit normals, with XYZ as RGB."""
+
     name = "normal"
     layers = frozenset({"normal"})
     renormalize: bool
@@ -116,6 +128,7 @@ def _grey_where_generated(frame: Layers) -> np.ndarray:
 
 
 def hide(pixels: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """The pixels, with mid-grey wherever the H x W mask is on."""
     return np.where(mask[..., None] > 0, np.uint8(MID_GREY), pixels)
 
 

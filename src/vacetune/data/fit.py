@@ -28,6 +28,7 @@ class View:
         return cls(scaled, size, (scaled.height - size.height) // 2, (scaled.width - size.width) // 2)
 
     def apply(self, layer: str, frame: np.ndarray) -> np.ndarray:
+        """One frame of a layer, from the clip's own size to `size`. Boxes stay fractions of the frame."""
         if layer == "boxes":
             pixels = frame.reshape(-1, 2, 2) * self.scaled[::-1] - (self.left, self.top)
             return (pixels / self.size[::-1]).reshape(-1, 4)

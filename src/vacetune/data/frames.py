@@ -15,6 +15,8 @@ def round_down_to_4k1(frames: int) -> int:
 
 
 class FramePolicy(Settings):
+    """Chooses `count` frames, `stride` apart, after resampling the clip to `fps` if that is set."""
+
     count: PositiveInt | None
     stride: PositiveInt
     fps: PositiveFloat | None
@@ -57,22 +59,30 @@ class FramePolicy(Settings):
 
 
 class FirstN(FramePolicy):
+    """From the clip's start."""
+
     def positions(self, total: int, count: int, rng: np.random.Generator | None) -> Sequence[int]:
         return range(0, total, self.stride)[:count]
 
 
 class LastN(FramePolicy):
+    """From its end."""
+
     def positions(self, total: int, count: int, rng: np.random.Generator | None) -> Sequence[int]:
         return range(max(0, total - count * self.stride), total, self.stride)
 
 
 class RandomN(FramePolicy):
+    """From a seeded start in training, and from the clip's start in validation."""
+
     def positions(self, total: int, count: int, rng: np.random.Generator | None) -> Sequence[int]:
         starts = max(1, total - (count - 1) * self.stride)
         return range(int(rng.integers(starts)) if rng else 0, total, self.stride)[:count]
 
 
 class Uniform(FramePolicy):
+    """Spread evenly from the first frame to the last."""
+
     def positions(self, total: int, count: int, rng: np.random.Generator | None) -> Sequence[int]:
         if total <= count:
             return range(total)

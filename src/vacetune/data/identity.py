@@ -25,7 +25,7 @@ def digest_under(version: int, clip: Clip, memo: Memo) -> str:
 
 
 def _version_1_digest(clip: Clip) -> str:
-    """Version 1 also covered each video's seek landmarks, so they are found again at the spacing that it used."""
+    """Version 1 also covered each video's seek points, so they are found again at the spacing that it used."""
     details = dict(clip.details)
     for role in clip.seek_hints:
         video = inspect_video(clip.files[role], seek_spacing=_VERSION_1_SEEK_SPACING)

@@ -12,6 +12,8 @@ from vacetune.settings import Settings
 
 
 class Placement(NamedTuple):
+    """Where a reference lies on its canvas."""
+
     scale: float = 1.0  # of the size that the policy gives
     x: float = 0.5  # the share of the free width that lies to the left
     y: float = 0.5
@@ -21,6 +23,8 @@ CENTRED = Placement()
 
 
 class Letterbox(Settings):
+    """Fits a reference image of any size onto a canvas of the grey level `fill`."""
+
     fill: Annotated[int, Field(ge=0, le=255)]
 
     @abstractmethod
@@ -28,6 +32,7 @@ class Letterbox(Settings):
         """The image at a size that fits in `box`."""
 
     def apply(self, image: np.ndarray, alpha: np.ndarray | None, size: Size, at: Placement = CENTRED) -> np.ndarray:
+        """From H x W x 3 colours and optional H x W opacity to a uint8 image of `size`."""
         if alpha is not None:
             opacity = alpha[..., None] / np.float32(255)
             image = np.round(image * opacity + self.fill * (1 - opacity)).astype(np.uint8)
@@ -46,6 +51,8 @@ def _fitted_width_and_height(image: np.ndarray, box: Size) -> tuple[float, float
 
 
 class White(Letterbox):
+    """Fits the whole image, with area resampling."""
+
     def resize(self, image: np.ndarray, box: Size) -> np.ndarray:
         width, height = _fitted_width_and_height(image, box)
         return cv2.resize(image, (round(width), round(height)), interpolation=cv2.INTER_AREA)

@@ -24,6 +24,7 @@ class PlannedSample:
 
 
 def by_bucket(dataset: PlateDataset, clips: Sequence[Clip]) -> dict[Shape, list[Clip]]:
+    """The clips, grouped by the shape at which they train. Only clips of one shape can share a batch."""
     buckets = defaultdict(list)
     for clip in clips:
         buckets[dataset.plain_recipe(clip, dataset.size.for_training(clip.size)).shape].append(clip)
@@ -37,7 +38,11 @@ def _shuffled(length: int, *key: int | str) -> np.ndarray:
 
 @lru_cache(maxsize=4)
 def _cycle(sizes: tuple[int, ...], seed: int, cycle: int) -> list[tuple[int, int]]:
-    """For each step of a cycle, its bucket and how many steps that bucket has had before. A clip is worth a step."""
+    """For each step of a cycle, its bucket and how many steps that bucket has had before.
+
+    A cycle has as many steps as there are clips, and gives each bucket as many as it has clips. So every clip is seen
+    equally often, however small its bucket is.
+    """
     turns = [cycle * size for size in sizes]
     steps = []
     for bucket in generator(seed, "buckets", cycle).permutation(np.repeat(range(len(sizes)), sizes)).tolist():
@@ -47,7 +52,11 @@ def _cycle(sizes: tuple[int, ...], seed: int, cycle: int) -> list[tuple[int, int
 
 
 class Plan:
-    """Each bucket is an endless reshuffled stream of its clips, so none is dropped and no loader state exists."""
+    """The samples of every step.
+
+    Each bucket is an endless stream of its clips, shuffled anew for each epoch. So no clip is dropped, and a step's
+    samples follow from its number, with no loader state to save.
+    """
 
     def __init__(
         self, dataset: PlateDataset, clips: Sequence[Clip], seed: int, batch_size: int, variants: int | None
@@ -62,6 +71,7 @@ class Plan:
         self._recipe = lru_cache(maxsize=4096)(self._make_recipe)
 
     def samples_of(self, step: int) -> list[PlannedSample]:
+        """The step's global batch, one sample for each slot."""
         bare = any(each.drops_references(generator(self.seed, step, name)) for name, each in self._dropouts)
         draws = []
         for slot, choice in enumerate(self._choices(step)):
@@ -76,6 +86,7 @@ class Plan:
         return [self._recipe(*choice) for choice in choices]
 
     def _choices(self, step: int) -> Iterator[tuple[int, int, int]]:
+        """For each slot of the step: its bucket, its clip's place in that bucket, and its variant."""
         cycle, place = divmod(step - 1, sum(self._sizes))
         bucket, turn = _cycle(self._sizes, self.seed, cycle)[place]
         for slot in range(self.batch_size):

@@ -9,6 +9,8 @@ from vacetune.data.types import Clip, Shape
 
 @dataclass(frozen=True)
 class Recipe:
+    """All that decides one sample's pixels: a clip, its frames, its crop and its augmentation values."""
+
     clip: Clip
     indices: tuple[int, ...]
     real_frames: int  # later indices are padding

@@ -22,6 +22,8 @@ _CLIPS = TypeAdapter(list[Clip])
 
 @dataclass(frozen=True)
 class ScanResult:
+    """The clips that one entry gave, or else its faults."""
+
     entry: str
     clips: list[Clip] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)

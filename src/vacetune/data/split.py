@@ -9,6 +9,8 @@ from vacetune.randomness import seed_for
 
 @dataclass(frozen=True)
 class Split:
+    """The clips to train on, and those of the episodes that are held out for validation."""
+
     training: list[Clip]
     held_out: list[Clip]
 

@@ -21,6 +21,8 @@ Layers = dict[str, np.ndarray]
 
 
 class Size(NamedTuple):
+    """In pixels. It prints as width x height."""
+
     height: int
     width: int
 

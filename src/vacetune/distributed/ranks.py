@@ -21,6 +21,12 @@ _CPU_GROUP_TIMEOUT = timedelta(days=14)
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's place among those of the job.
+
+    A method that exchanges anything is collective: every rank must call it, in the same order. With one rank they all
+    work without a process group.
+    """
+
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
@@ -38,16 +44,18 @@ class Ranks:
         return self.rank == 0
 
     def shard(self, items: Sequence[Item]) -> Sequence[Item]:
+        """This rank's share of the items: every `world_size`-th one."""
         return items[self.rank :: self.world_size]
 
     def padded_shard(self, items: Sequence[Item]) -> list[Item]:
-        """As `share`, but filled up with repeats: a sharded model needs the same number of passes from every rank."""
+        """As `shard`, but padded with repeats, because a sharded model needs as many passes from every rank."""
         return [
             items[place % len(items)]
             for place in range(self.rank, -(-len(items) // self.world_size) * self.world_size, self.world_size)
         ]
 
     def gather(self, value: Item) -> list[Item]:
+        """Every rank's value, in rank order."""
         if self.world_size == 1:
             return [value]
         import torch.distributed
@@ -79,6 +87,7 @@ class Ranks:
         return results[0]
 
     def require_shared(self, folder: Path, key: str) -> None:
+        """Refuse a folder that not every rank sees. `key` is the setting that names it."""
         if self.world_size == 1:
             return
         token = folder / self.run_on_first(lambda: _leave_token(folder))
@@ -156,6 +165,7 @@ def _start_nccl(ranks: Ranks) -> None:
 
 
 def leave() -> None:
+    """Wait for the other ranks, and close the process group."""
     if _joined and (ranks := _joined.pop()).world_size > 1:
         import torch.distributed
 

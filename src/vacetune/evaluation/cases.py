@@ -10,6 +10,8 @@ from vacetune.data.types import Clip
 
 @dataclass(frozen=True)
 class ValidationCase:
+    """One clip as validation sees it, and the same with another clip's control or reference swapped in."""
+
     recipe: Recipe
     swapped: dict[str, Recipe]  # by the name of the gain that each measures
 

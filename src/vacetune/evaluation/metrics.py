@@ -32,6 +32,7 @@ MEANINGS = {
 
 
 def video_scores(generated: np.ndarray, target: np.ndarray, fg_mask: np.ndarray | None) -> Scores:
+    """The scores of `MEANINGS` that compare pixels. `fg_mask` is T x H x W, and 0 in the background."""
     similarity = np.stack([_ssim_map(*frames) for frames in zip(generated, target, strict=True)])
     # SSIM's window reaches 3 pixels past the frame, so its usual mean leaves that border out.
     scores = {

@@ -57,6 +57,7 @@ def write_run_report(
 
 
 def _curves(rows: Rows) -> list[dict[str, Any]]:
+    """For each logged metric, at most `MAX_POINTS` points scaled to [0, 1], and the ends of both axes."""
     curves = []
     for name in [
         *(f"val/{name}" for name in MEANINGS),

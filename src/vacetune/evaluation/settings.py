@@ -6,6 +6,8 @@ from vacetune.settings import Settings
 
 
 class ValidationConfig(Settings):
+    """How often the model is scored during training, and on how many clips, noise levels and samples."""
+
     every: NonNegativeInt
     clips: PositiveInt | None
     levels: PositiveInt

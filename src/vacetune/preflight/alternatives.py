@@ -17,12 +17,15 @@ from vacetune.wan.weights import Weights, load_weights
 
 @dataclass(frozen=True)
 class Alternative:
+    """Another setting, and the time that it would save."""
+
     overrides: str
     seconds_saved: float | None  # for one sample's pass; negative if it is slower, and None if it can't run
     failure: str | None = None
 
 
 def other_kernels(layout: Layout) -> Iterator[Alternative]:
+    """Each other kernel that suits the card, with determinism as it is set and then without."""
     job, blocks = layout.attention_job, len(layout.footprint.denoiser.all_blocks)
 
     def seconds(job: AttentionJob, kernel: Attention) -> float:

@@ -19,6 +19,8 @@ _DOWNLOAD_BYTES_FOR_A_WEIGHT = {"denoiser": 4, "vae": 4, "text_encoder": 2}
 
 
 class DiskNeed(NamedTuple):
+    """One thing that a run will write."""
+
     what: str
     setting: str  # that moves it elsewhere
     folder: Path

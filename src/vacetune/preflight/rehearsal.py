@@ -22,11 +22,14 @@ _MOST_STEPS, _SECONDS_FOR_MORE_STEPS = 4, 30
 
 @dataclass(frozen=True)
 class Steps:
+    """What the timed steps showed."""
+
     seconds: float  # of one micro-batch and the update
     repeat_exactly: bool
 
 
 def random_batch(denoiser: Denoiser, shape: Shape, seed: int, samples: int = 1) -> Batch:
+    """A micro-batch of random latents and text, on the host."""
     generator = torch.Generator().manual_seed(seed)
 
     def latents(frames: int) -> Tensor:

@@ -12,6 +12,8 @@ WORTH_SUGGESTING = 1.03
 
 
 class Speedup(BaseModel):
+    """How fast a step would be with other overrides."""
+
     overrides: str
     speed: float | None  # of a step, against the config's; None if it can't run
     failure: str | None = None

@@ -12,6 +12,8 @@ from vacetune.wan.settings import TEXT_TOKENS
 
 
 def seconds_of(work: Callable[[], object], device: torch.device) -> float:
+    """The time that `work` takes, with the device idle before and after."""
+
     def now() -> float:
         if device.type == "cuda":
             torch.cuda.synchronize(device)

@@ -18,6 +18,7 @@ from vacetune.storage.files import digest, file_digest
 
 @cache
 def code() -> dict[str, Any]:
+    """Our version, our git commit if this is a checkout, and a digest of our source."""
     package, commit = Path(vacetune.__file__).parent, None
     if (package.parents[1] / ".git").exists():
         with suppress(OSError):
@@ -29,6 +30,7 @@ def code() -> dict[str, Any]:
 
 @cache
 def packages() -> dict[str, str]:
+    """The version of Python and of every installed package."""
     found = {
         str(about["Name"]).lower(): about["Version"] for about in (each.metadata for each in metadata.distributions())
     }
@@ -42,6 +44,7 @@ def driver() -> str | None:
 
 
 def hardware(ranks: Ranks) -> dict[str, Any]:
+    """What this rank computes on."""
     on_gpu = ranks.device.type == "cuda"
     return {
         "device": device_name(ranks.device),

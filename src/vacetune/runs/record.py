@@ -14,6 +14,8 @@ MAX_RECORD_BYTES = 2**30
 
 
 class DataSummary(BaseModel):
+    """The clips of a run and their split, by which a resume recognises its data."""
+
     digest: str
     digest_version: int  # of the rule that gave the digests; a run keeps the one that it started with
     clips: dict[str, str]  # id -> digest of the files and the caption
@@ -36,6 +38,8 @@ class RunStart(BaseModel):
 
 
 class MemoryChoice(BaseModel):
+    """How many blocks were recomputed in full and selectively, so that a resume can do the same."""
+
     made_for: str  # a digest of the settings and hardware
     full: int
     selective: int
@@ -44,18 +48,24 @@ class MemoryChoice(BaseModel):
 
 
 class AttentionChoice(BaseModel):
+    """The attention kernels that were chosen, so that a resume can use the same."""
+
     made_for: str  # a digest of the settings and hardware
     training: Attention
     inference: Attention
 
 
 class RunResult(BaseModel):
+    """The end of a finished run."""
+
     step: int
     val_loss: float | None
     adapter_digest: str
 
 
 class RunRecord(BaseModel):
+    """The contents of `run.json`."""
+
     format_version: int = RUN_VERSION
     id: str
     config: dict[str, Any]

@@ -42,6 +42,7 @@ def files_by_name(folder: Path) -> dict[str, Path]:
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+    """A user's UTF-8 file of at most `limit` bytes. Any fault is a `UserError` that names the file."""
     try:
         if path.stat().st_size > limit:
             raise UserError(f"{path} is larger than the limit of {limit >> 20} MiB. Is it the right file?")

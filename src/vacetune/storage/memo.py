@@ -31,6 +31,8 @@ def _status(path: Path) -> tuple[int, ...] | None:
 
 @dataclass(frozen=True)
 class Memo:
+    """Answers about files, stored under `folder`. With `refresh`, each is worked out again."""
+
     folder: Path
     refresh: bool = False
 

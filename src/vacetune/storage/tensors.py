@@ -22,6 +22,7 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, 
 
 
 def tensors_digest(tensors: Mapping[str, Tensor], salt: str = "") -> str:
+    """A SHA-256 of the tensors' names, dtypes, shapes and bytes."""
     digest = hashlib.sha256(salt.encode())
     for name in sorted(tensors):
         tensor = tensors[name].detach().cpu().contiguous()

@@ -34,6 +34,7 @@ class CheckpointManager:
         self._save(state, self.folder.checkpoints_dir, self.config.keep, {})
 
     def save_if_best(self, state: TrainState, scores: Mapping[str, float]) -> None:
+        """Collective. Keep this step if its `best_by` score is the best so far. Step 0 never is."""
         metric = self.config.best_by or ""
         if (
             state.step

@@ -16,6 +16,7 @@ from vacetune.training.uploads import one_ahead
 def train(
     state: TrainState, loader: Loader, validator: Validator, checkpoints: CheckpointManager, tracker: Tracker
 ) -> None:
+    """Collective. Train from `state.step` to the last step, and validate, save and log on the way."""
     last_step, log_every = loader.trainer.steps, loader.trainer.log_every
 
     def validate_if_due() -> None:

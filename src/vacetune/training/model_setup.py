@@ -106,6 +106,7 @@ def choose_layout(
 
 
 def attention_job(denoiser: Denoiser, storage: WeightStorage, trainer: TrainerConfig, tokens: int) -> AttentionJob:
+    """What this denoiser asks of attention for samples of `tokens` tokens."""
     device, folds_text = storage.device, trainer.folds_text(storage.device.type)
     heads = denoiser.heads, denoiser.head_width
     return AttentionJob(device, storage.compute_dtype, *heads, tokens, folds_text, trainer.deterministic)

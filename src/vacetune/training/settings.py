@@ -13,6 +13,8 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class TrainerConfig(Settings):
+    """The length of a run, its batch, and how its steps are computed."""
+
     steps: Annotated[PositiveInt, Mark.MAY_GROW]
     batch_size: PositiveInt | None
     micro_batch_size: Annotated[PositiveInt, Mark.OPERATIONAL]
@@ -45,6 +47,8 @@ class TrainerConfig(Settings):
 
 
 class OptimConfig(Settings):
+    """AdamW's settings, gradient clipping and the learning-rate schedule."""
+
     lr: NonNegativeFloat
     betas: tuple[Beta, Beta]
     eps: PositiveFloat
@@ -71,6 +75,8 @@ class OptimConfig(Settings):
 
 
 class CheckpointConfig(Settings):
+    """How often to save, how many checkpoints to keep, and which score picks the best."""
+
     every: NonNegativeInt
     keep: PositiveInt
     best_by: (
@@ -91,6 +97,8 @@ class Logger(Settings):
 
 
 class Wandb(Logger):
+    """Logs to Weights & Biases too."""
+
     project: str
     entity: str | None
     name: str | None

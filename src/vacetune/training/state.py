@@ -12,6 +12,8 @@ from vacetune.wan.denoiser import Denoiser
 
 @dataclass
 class TrainState:
+    """All that training changes: the denoiser's trainable weights, their optimizer, and the step count."""
+
     denoiser: Denoiser
     optim: OptimConfig
     ranks: Ranks

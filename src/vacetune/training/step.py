@@ -18,7 +18,10 @@ from vacetune.wan.objective import training_loss
 
 
 def train_step(state: TrainState, batches: Iterable[Batch], clip_ids: Sequence[str] = ()) -> dict[str, float]:
-    """`batches` are this rank's micro-batches. The host waits for the device once, before the update."""
+    """Collective. One update from this rank's micro-batches. Returns the `train/` values to log.
+
+    The host waits for the device once, just before the update, so that a loss that is not finite can stop it.
+    """
     step, weights, device = state.step + 1, list(state.trainable.values()), state.ranks.device
     total = torch.zeros((), device=device)
     for batch in batches:
@@ -76,12 +79,14 @@ def _require_sound(state: TrainState, loss: float, grad_norm: float, clip_ids: S
 
 
 def peak_memory_gb(device: torch.device) -> float:
+    """The most that torch has allocated on a card, or that the whole process has held on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / GB
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / GB
 
 
 def performance(started: float, tokens: int, device: torch.device) -> dict[str, float]:
+    """The `perf/` values of a step of `tokens` tokens that began at `started`, by `time.perf_counter`."""
     seconds = time.perf_counter() - started
     return {
         "perf/step_seconds": seconds,

@@ -12,6 +12,8 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class StopSignals:
+    """While it is entered, a stop signal is noted for `requested` and doesn't end the process."""
+
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._received: list[int] = []

@@ -17,6 +17,8 @@ STEP_AXIS = "trainer/step"
 
 
 class WandbRun:
+    """One run in W&B: online if the user is logged in, and otherwise offline."""
+
     def __init__(self, settings: Wandb, folder: Path, id: str, config: Mapping[str, Any]) -> None:
         self._run: Any = None
         self._first_step = 0
@@ -58,6 +60,7 @@ class WandbRun:
         videos: Sequence[Path] = (),
         images: Sequence[tuple[np.ndarray, str]] = (),
     ) -> None:
+        """`images` are H x W x 3 uint8, each with its caption."""
         if self._run is None:
             return
         with self._guarded("failed to log"):

@@ -1,4 +1,4 @@
-"""What a finetune learned, apart from any model: LoRA pairs with alpha folded in, or whole VACE weights."""
+"""Reading, checking and writing adapter files."""
 
 import json
 from collections.abc import Mapping
@@ -22,6 +22,8 @@ DOWN, UP = ".lora_A.weight", ".lora_B.weight"
 
 @dataclass(frozen=True)
 class AdapterWeights:
+    """What a finetune learned: LoRA pairs whose product is the whole update, or whole VACE weights."""
+
     tensors: dict[str, Tensor]  # under their published names
     origin: str = "The adapter"
     preprocessing: dict[str, Any] = field(default_factory=dict)  # known only for a file that vacetune wrote
@@ -86,7 +88,7 @@ class AdapterWeights:
             )
 
     def merged(self, name: str, base: Tensor, strength: float = 1.0) -> Tensor:
-        """A published weight with what was learned applied to it."""
+        """The base weight of that published name, with `strength` times the learned change applied."""
         if name in self.tensors:
             return base.float().lerp(self.tensors[name].to(base.device), strength)
         layer = name.removesuffix(".weight")

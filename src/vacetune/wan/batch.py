@@ -14,7 +14,11 @@ MASK_CHANNELS = 64
 
 @dataclass(frozen=True)
 class Latents:
-    """Plates through the VAE, in parts. T, H and W are latent sizes."""
+    """Plates through the VAE, in parts.
+
+    T, H and W are latent sizes: a quarter of the frames, rounded up, and an eighth of the sides. R is the number of
+    references. What we call kept and generated, VACE calls inactive and reactive.
+    """
 
     control: Tensor  # 16 x T x H x W; the part that is to be generated
     kept: Tensor  # 16 x T x H x W
@@ -53,6 +57,7 @@ class Latents:
         return torch.cat([front, share * real]), torch.cat([front, (1 - share) * real])
 
     def loss_weights(self, foreground_weight: float) -> Tensor:
+        """(R + T) x H x W: 1 for background and references, `foreground_weight` for foreground, 0 for padding."""
         foreground, background = self.regions()
         weights = foreground_weight * foreground + background
         weights[: self.reference_count] = 1
@@ -61,6 +66,8 @@ class Latents:
 
 @dataclass(frozen=True)
 class Sample:
+    """One clip with its caption, noise level and noise seed."""
+
     latents: Latents
     text: Tensor  # tokens x width
     timestep_index: int  # into the 1,000-step schedule; 0 is the noisiest
@@ -70,6 +77,8 @@ class Sample:
 
 @dataclass(frozen=True)
 class Batch:
+    """Samples of one shape, stacked."""
+
     clean: Tensor  # B x 16 x (R + T) x H x W
     noise: Tensor  # the same, float32
     context: Tensor  # B x 96 x (R + T) x H x W

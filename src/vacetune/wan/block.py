@@ -21,6 +21,8 @@ warnings.filterwarnings("ignore", "A saved_tensors_hooks context", FutureWarning
 
 
 class Block(nn.Module):
+    """Self-attention, cross-attention to the caption, and a feed-forward layer, each modulated by the timestep."""
+
     self_attn: Any
     cross_attn: Any
     ffn: Any
@@ -42,7 +44,11 @@ class Block(nn.Module):
     def compute(
         self, x: Tensor, main: Tensor | None, text: Tensor, text_bias: Tensor | None, time: Tensor, rope: Tensor
     ) -> tuple[Tensor, ...]:
-        """The output, and a VACE block's hint. Only the first VACE block gets `main`, the denoiser's own tokens."""
+        """The block's output, and for a VACE block also its hint to the base model. Each is B x tokens x width.
+
+        Only the first VACE block gets `main`, the base model's own tokens. `text` is B x 512 x width, or shorter with a
+        `text_bias`. `time` is B x 6 x width, and `rope` is as `rotate` takes it.
+        """
         dtype = text.dtype  # of the matrix products; the residual stream `x` may be wider
         if main is not None:
             x = linear(self.before_proj, x.to(dtype)) + main

@@ -49,6 +49,8 @@ def _following_its_input(module: Any) -> Any:
 
 
 class Denoiser(nn.Module):
+    """Wan's diffusion transformer with its VACE branch, whose blocks turn the context into hints for the others."""
+
     def __init__(self, dit: Any, vace: Any) -> None:
         super().__init__()
         self.patch_embedding = Patches(dit.patch_embedding)
@@ -85,7 +87,11 @@ class Denoiser(nn.Module):
             block.kernels = kernels
 
     def forward(self, noisy: Tensor, timesteps: Tensor, text: Tensor, context: Tensor) -> Tensor:
-        """The predicted velocity. Timesteps stay fp32: bf16 can tell only 294 of the 1,000 apart."""
+        """The predicted velocity, which is noise minus the clean latents, in the shape of `noisy`.
+
+        `noisy` is B x 16 x T x H x W and `context` is B x 96 x T x H x W. `text` is B x tokens x width. `timesteps` is
+        B values in (0, 1000], which stay fp32 because bf16 can tell only 294 of the 1,000 apart.
+        """
         dtype, residual, (frames, rows, columns) = self.compute_dtype, self.residual_dtype, noisy.shape[2:]
         grid = frames, rows // 2, columns // 2
         time = self.time_embedding(sinusoidal_embedding_1d(self.time_width, timesteps.float()).to(residual))
@@ -107,7 +113,11 @@ class Denoiser(nn.Module):
         return rearrange(self.head(x, time), "b (t h w) (y x c) -> b c t (h y) (w x)", t=frames, h=grid[1], y=2, x=2)
 
     def _embedded_text(self, text: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Wan attends to all 512 tokens. Its padding tokens are alike, so a few with a bias can stand for them all."""
+        """The caption's keys for cross-attention, and a bias on them if its padding is folded.
+
+        Wan attends to all 512 tokens. The padding tokens are all alike, so two of them, with the logarithm of their
+        count as a bias, give the same result.
+        """
         padding = TEXT_TOKENS - text.shape[1]
         if not self.folds_text or padding <= 2:
             return self.text_embedding(functional.pad(text, (0, 0, 0, padding))), None
@@ -121,6 +131,7 @@ class Denoiser(nn.Module):
 
 @lru_cache(maxsize=32)
 def _rope(head_width: int, grid: tuple[int, int, int], device: torch.device) -> Tensor:
+    """The rotation of each token of a frames x rows x columns grid, as `rotate` takes it."""
     tables = precompute_freqs_cis_3d(head_width, end=max(grid))
     places = torch.cartesian_prod(*map(torch.arange, grid)).T
     turns = torch.cat([table[place] for table, place in zip(tables, places, strict=True)], dim=-1)

@@ -27,6 +27,8 @@ VAE_NAMES = ("wan_video_vae", "patch_codec")
 
 @dataclass
 class _Encoder:
+    """A frozen model that is loaded on first use, as `module`, and freed by `release`."""
+
     open_weights: Callable[[], Weights]
     storage: WeightStorage
     weights_digest: str
@@ -41,6 +43,8 @@ class _Encoder:
 
 @dataclass
 class TextEncoder(_Encoder):
+    """umT5 and its tokenizer."""
+
     tokenizer_file: Path
 
     @classmethod
@@ -182,6 +186,7 @@ class VideoEncoder(_Encoder):
 
 
 def _signed(frames: np.ndarray) -> Tensor:
+    """From T x H x W x 3 bytes to 3 x T x H x W in [-1, 1]."""
     return rearrange(torch.from_numpy(frames), "t h w c -> c t h w").float().mul_(2 / 255).sub_(1)
 
 

@@ -18,6 +18,7 @@ from vacetune.wan.weights import WeightFiles
 
 
 def export_adapter(adapter_weights: AdapterWeights, runtime: Runtime, out: Path, metadata: dict[str, str]) -> None:
+    """Write just what was learned, under the names that the runtime expects."""
     with atomic_write(out) as scratch:
         save_tensors(
             scratch, {key_for(runtime, name): tensor for name, tensor in adapter_weights.tensors.items()}, metadata

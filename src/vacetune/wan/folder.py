@@ -45,6 +45,7 @@ class ModelFolder:
 
     @classmethod
     def from_hub(cls, model: ModelConfig, download: bool) -> "ModelFolder":
+        """The model in Hugging Face's cache. With `download`, what is missing there is fetched first."""
         from huggingface_hub import snapshot_download
 
         assert model.repo is not None
@@ -83,6 +84,7 @@ class ModelFolder:
         return files + (_weight_files(own["vace"]) if part == "denoiser" and "vace" in own else [])
 
     def require_files(self) -> None:
+        """Refuse the model if a file is missing, or is a Git LFS pointer or GGUF."""
         if self.root and not self.root.is_dir():
             one_file = " For a single file, use model.denoiser_path." if self.root.is_file() else ""
             raise UserError(f"model.path={self.root} is not a folder. Set it to a copy of {self._source}.{one_file}")
@@ -91,6 +93,7 @@ class ModelFolder:
             raise UserError("\n".join([*faults, advice]))
 
     def digests(self, memo: Memo) -> dict[str, str]:
+        """A digest of the files of the denoiser, of the VAE, and of the text encoder with its tokenizer."""
         tokenizer = self.files("tokenizer")
         if not self.model.part_paths.get("tokenizer", Path()).is_file():
             tokenizer = [path for path in visible_entries(tokenizer[0].parent) if path.is_file()]

@@ -30,12 +30,14 @@ _LORA_KEY = re.compile(
 
 
 def diffusers_name(name: str) -> str:
+    """diffusers' name for a tensor of the VACE branch."""
     for ours, theirs in _TO_DIFFUSERS:
         name = re.sub(ours, theirs, name)
     return name
 
 
 def key_for(runtime: Runtime, name: str) -> str:
+    """The key under which that runtime looks for the tensor with this published name."""
     is_lora = ".lora_" in name
     if runtime == "diffusers":
         return f"transformer.{diffusers_name(name)}" if is_lora else diffusers_name(name)

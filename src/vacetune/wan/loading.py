@@ -70,6 +70,7 @@ def add_adapter(denoiser: Denoiser, adapter: AdapterConfig) -> Denoiser:
 def load_for_inference(
     files: Weights, storage: WeightStorage, adapter_weights: AdapterWeights | None, strength: float = 1.0
 ) -> Denoiser:
+    """A frozen denoiser with `strength` times the adapter applied, or the base model without one."""
     denoiser, adapter_weights = empty_denoiser(files), adapter_weights or AdapterWeights({})
     adapter_weights.require_fit(files.shapes)
     if adapter_weights.layers:
@@ -104,6 +105,8 @@ def _require_room(initial: AdapterWeights, denoiser: Denoiser, adapter: Lora) ->
 def _lora_values(
     base: Mapping[str, Tensor], initial: AdapterWeights, up_scale: float, seed: int
 ) -> Callable[[str, torch.Size], Tensor]:
+    """Gives base weights as they are, and LoRA's from `initial` or else freshly drawn."""
+
     def value(name: str, shape: torch.Size) -> Tensor:
         if not name.endswith((DOWN, UP)):
             return base[name]
@@ -124,6 +127,7 @@ def _fill(
     storage: WeightStorage,
     shard: Callable[[nn.Module], None] = lambda unit: None,
 ) -> None:
+    """Give each empty parameter the tensor that `value` returns for its published name and shape."""
     units: list[tuple[str, nn.Module]] = [
         (name, unit) for name, unit in denoiser.named_modules() if isinstance(unit, Block)
     ]

@@ -52,6 +52,7 @@ class Recomputation(NamedTuple):
 
 
 def tokens_of(shape: Shape) -> int:
+    """The transformer's sequence length: one token for 16x16 pixels of a latent frame."""
     return ((shape.frames + 3) // 4 + shape.references) * (shape.size.height // 16) * (shape.size.width // 16)
 
 
@@ -80,6 +81,7 @@ class Footprint:
     multiprocessors: int = 0  # as in `Kernels`
 
     def bytes(self, plan: Recomputation) -> float:
+        """The peak with that much recomputation."""
         blocks, last = self.denoiser.all_blocks, self.denoiser.vace_blocks[-1]
         kept = sum(self._kept(block, mode) for block, mode in zip(blocks, plan.modes(len(blocks)), strict=True))
         # The block whose gradients are being worked out holds all its activations again, and its FFN's gradient.

@@ -112,6 +112,7 @@ class Offload:
         self._weights[position] = [copy]
 
     def run(self, position: int, block: nn.Module, x: Tensor, *others: Any) -> tuple[Tensor, ...]:
+        """Call the block on `x`, with its weights on the device now and again for its backward pass."""
         if not (self.offloads_inputs or any(self._weights)):
             return block(x, *others)
         has_backward = torch.is_grad_enabled() and any(each.requires_grad for each in (x, *block.parameters()))

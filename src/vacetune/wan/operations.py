@@ -12,6 +12,7 @@ from torch.nn import functional
 
 
 def cast_like(weight: Tensor, x: Tensor) -> Tensor:
+    """`weight` in the dtype of `x`."""
     return weight.to(x.dtype)
 
 

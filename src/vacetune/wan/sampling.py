@@ -14,6 +14,8 @@ from vacetune.wan.settings import ModelConfig, SamplingConfig
 
 @dataclass(frozen=True)
 class Condition:
+    """What one video is generated from: its encoded plates, and the embeddings of both prompts."""
+
     latents: Latents
     text: Tensor
     negative_text: Tensor

@@ -28,6 +28,8 @@ Attention = Literal["auto", "flash", "flash3", "flash4", "cudnn", "efficient", "
 
 
 class ModelConfig(Settings):
+    """A Wan-VACE model: where its files are, its precision, and the sizes that suit it."""
+
     name: Annotated[str, Mark.FIXED_BY_TRAINING]
     path: Annotated[UserPath | None, Mark.OPERATIONAL, Mark.PER_MACHINE]
     repo: str | None  # null for the miniature, which ships in the package
@@ -74,6 +76,8 @@ Model = ModelConfig
 
 
 class TwoExperts(ModelConfig):
+    """A model with one denoiser for high noise and one for low. A run trains the one that `expert` names."""
+
     expert: Literal["high", "low"]
     boundary: Annotated[int, Field(gt=5, lt=1000)]
 
@@ -108,10 +112,14 @@ class TwoExperts(ModelConfig):
 
 
 class AdapterConfig(Settings):
+    """What is trained. `init` names weights to start from."""
+
     init: Annotated[UserPath | None, Mark.OPERATIONAL]
 
 
 class Lora(AdapterConfig):
+    """Trains a low-rank update, scaled by `alpha / rank`, for the `targets` layers of each VACE block."""
+
     rank: PositiveInt
     alpha: PositiveFloat
     targets: Annotated[
@@ -126,11 +134,15 @@ class Full(AdapterConfig):
 
 
 class ObjectiveConfig(Settings):
+    """How the loss is weighted, and how noise levels are drawn."""
+
     foreground_weight: PositiveFloat
     noise_levels: Literal["spread", "independent"]
 
 
 class MemoryConfig(Settings):
+    """The ways in which a step trades time or precision for memory."""
+
     recompute: Annotated[Literal["auto", "none", "selective", "full"], Mark.OPERATIONAL]
     budget_gb: Annotated[PositiveFloat | None, Mark.OPERATIONAL]
     fp8: bool
@@ -152,6 +164,8 @@ class MemoryConfig(Settings):
 
 
 class SamplingConfig(Settings):
+    """How videos are generated, in validation and afterwards."""
+
     steps: PositiveInt
     guidance: NonNegativeFloat
     shift: PositiveFloat

@@ -10,6 +10,8 @@ from vacetune.wan.settings import MemoryConfig, ModelConfig
 
 @dataclass(frozen=True)
 class WeightStorage:
+    """The device, dtypes and switches under which frozen weights are loaded."""
+
     device: torch.device
     dtype: torch.dtype  # of the frozen weights
     fp8: bool = False

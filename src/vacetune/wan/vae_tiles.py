@@ -22,6 +22,8 @@ _WEIGHT_VALUES = 127e6
 
 
 class Tiling(NamedTuple):
+    """How many tiles a frame is cut into, down and across."""
+
     rows: int = 1
     columns: int = 1
 

@@ -40,6 +40,7 @@ def layout_hash(shapes: Mapping[str, Sequence[int]]) -> str:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """Turns a failure to read that weight file into a message that names it."""
     try:
         yield
     except FileNotFoundError:

@@ -74,6 +74,7 @@ def check(config: RunConfig, output_dir: Path) -> list[str]:
 
 
 def _review(inputs: Inputs) -> Review:
+    """Look at every frame, and work out the warnings, buckets, cache size and contact sheets."""
     config = inputs.config
     dataset, clips, review, tokens, pixels = inputs.dataset, inputs.clips, Review(), token_counter(config.model), {}
     looks = console.with_progress(

@@ -55,6 +55,7 @@ def export(
 
 
 def _card(config: RunConfig, trained: TrainedRun, format: str, out: Path) -> str:
+    """The model card, as Markdown."""
     rows = [row for row in trained.folder.metrics.rows() if row["step"] in (0, trained.step)]
     id_byte = f"round(id x 255 / {config.data.max_seg_id})"
     formats = {

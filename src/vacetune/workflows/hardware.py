@@ -12,6 +12,7 @@ from vacetune.settings import Mark
 
 
 def join_ranks(config: RunConfig) -> Ranks:
+    """Join the other ranks, and say if the device is one on which this model will be slow."""
     ranks, model = join(config.trainer.timeout_minutes, config.trainer.device), config.model
     on_cpu = ranks.device.type == "cpu"
     if on_cpu and model.repo and config.trainer.device == "auto":

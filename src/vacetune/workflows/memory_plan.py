@@ -24,6 +24,7 @@ def peak_bytes(config: RunConfig, layout: Layout, vae: VideoEncoder, shapes: Col
 def announce_layout(
     config: RunConfig, layout: Layout, vae: VideoEncoder, shapes: Collection[Shape], ranks: Ranks
 ) -> None:
+    """Say what was chosen for the ranks, attention and memory, and warn if it may not fit."""
     footprint, kernels, estimate = layout.footprint, layout.kernels, peak_bytes(config, layout, vae, shapes)
     where = f"{counted(ranks.world_size, 'rank')}{' with FSDP' * layout.sharded} on {device_name(ranks.device)}"
     trained = counted(footprint.trainable_bytes // 4, "weight")

@@ -50,6 +50,7 @@ def write_plates(config: RunConfig, out: Path, variant: int | None = 0) -> None:
 
 
 def _write_clip(plates: Plates, out: Path, id: str, fps: float) -> dict[str, str]:
+    """Write one clip's files, and return its row of the metadata."""
     # A cell that starts with a dot can't be taken for a formula.
     cell = id if id[0].isalnum() else f"./{id}"
     row = {"prompt": spreadsheet_text(plates.caption)}

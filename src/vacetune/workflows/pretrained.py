@@ -73,6 +73,7 @@ class Pretrained:
 
 
 def require_known_weights(part: str, files: WeightFiles) -> None:
+    """Refuse files that are not that part of a Wan model, and warn of those that hold fp8."""
     files.architecture(
         *{"denoiser": ["wan_video_dit"], "vae": VAE_NAMES, "text_encoder": ["wan_video_text_encoder"]}[part]
     )
@@ -93,6 +94,7 @@ def find_or_download(model: ModelConfig, ranks: Ranks) -> ModelFolder:
 
 @contextmanager
 def explain_out_of_memory() -> Iterator[None]:
+    """Turns running out of memory into a list of the settings to try."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:

@@ -39,6 +39,7 @@ def provenance(record: RunRecord, step: int) -> dict[str, Any]:
 
 
 def describe_results(folder: RunFolder, record: RunRecord) -> None:
+    """Print a finished run's scores, its files and the commands to try next."""
     scores = first_and_last(folder.metrics.rows())
     console.say(f"\nFinished {console.counted(record.config['trainer']['steps'], 'step')}.", "bold")
     if "loss" in scores:

@@ -17,6 +17,8 @@ _UP = np.array([0.0, 0.0, 1.0])
 
 
 class Episode:
+    """A random scene and motion, decided by the seed and its number."""
+
     def __init__(self, seed: int, number: int, looks_follow_ids: bool = True) -> None:
         rng = generator("demo", seed, number)
         self.camera = Camera(np.array([0, -1.9, 1.55]) + rng.uniform(-0.15, 0.15, 3), np.array([0, 0.1, 0.35]), SIZE)

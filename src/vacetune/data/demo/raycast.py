@@ -19,6 +19,8 @@ def _unit(vectors: np.ndarray) -> np.ndarray:
 
 
 class Solid(Protocol):
+    """A shape that rays can hit."""
+
     def distances(self, eye: np.ndarray, rays: np.ndarray) -> np.ndarray:
         """How far each unit ray goes before it hits, or infinity."""
 
@@ -55,6 +57,8 @@ class Capsule:
 
 @dataclass(frozen=True)
 class Block:
+    """A box whose sides follow the axes."""
+
     centre: np.ndarray
     half_sides: np.ndarray
 
@@ -71,12 +75,16 @@ class Block:
 
 @dataclass(frozen=True)
 class Part:
+    """A solid with its segmentation id and its RGB colour."""
+
     solid: Solid
     id: int
     colour: np.ndarray
 
 
 class Camera:
+    """A pinhole camera at `eye`, with Z up."""
+
     def __init__(self, eye: np.ndarray, looks_at: np.ndarray, size: Size) -> None:
         forward = _unit(looks_at - eye)
         right = _unit(np.cross(forward, (0, 0, 1)))
@@ -86,6 +94,7 @@ class Camera:
         self.rays = _unit(np.stack([columns - size.width / 2, size.height / 2 - rows, -focal], axis=1)) @ self.axes
 
     def render(self, parts: Sequence[Part]) -> Layers:
+        """One frame of the target, depth, seg, normal and fg_mask layers."""
         distances = np.stack([part.solid.distances(self.eye, self.rays) for part in parts])
         nearest, distance = distances.argmin(axis=0), distances.min(axis=0)
         normals = np.empty_like(self.rays)

@@ -50,6 +50,7 @@ def _mapped(convert: Callable[[np.ndarray], np.ndarray], read: Reader) -> Reader
 
 
 def _depth(sequence: FrameSequence, settings: BundleConfig) -> Reader:
+    """A reader of 8-bit inverse depth, whatever kind the footage holds."""
     info, kind = sequence.info, settings.depth_kind
     if info.spread > NEAR_GRAY:
         raise UserError(
@@ -86,6 +87,7 @@ def _normals(inverse_depth: np.ndarray) -> np.ndarray:
 
 
 def _ids(sequence: FrameSequence, settings: BundleConfig, episode: Path) -> tuple[Reader, int]:
+    """A reader of ids, from raw ids or from colours, and the largest id."""
     info = sequence.info
     if info.peak < 64 and info.spread <= NEAR_GRAY and not settings.colours:
         if info.spread == 0 and info.keeps_values:

@@ -23,6 +23,8 @@ MIN_FLAT_PIXELS = 20
 
 @dataclass(frozen=True)
 class Palette:
+    """The colours of a segmentation video, and the id of each."""
+
     colours: np.ndarray  # N x 3
     ids: np.ndarray  # N
     shares: np.ndarray  # N, of the sampled pixels
@@ -60,6 +62,7 @@ class Palette:
         write_json(episode / PALETTE_FILE, {"format_version": PALETTE_VERSION, "ids": ids})
 
     def ids_of(self, frame: np.ndarray) -> np.ndarray:
+        """H x W ids from an H x W x 3 frame."""
         distinct, places = np.unique(_packed(frame), return_inverse=True)
         colours, palette = _unpacked(distinct).astype(np.float32), self.colours.astype(np.float32)
         squared = (colours**2).sum(axis=1)[:, None] - 2 * colours @ palette.T + (palette**2).sum(axis=1)

@@ -11,6 +11,8 @@ _NAMED_IDS = {"background": "0", "robot": "1"}
 
 
 class BundleConfig(Settings):
+    """How `vacetune bundle` reads footage and cuts it into windows."""
+
     window: PositiveInt
     hop: PositiveInt | None
     episode: str | None

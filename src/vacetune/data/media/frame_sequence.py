@@ -13,6 +13,8 @@ from vacetune.storage.files import visible_entries
 
 
 class FrameSequence:
+    """Footage whose frames can be read as colours, or as the numbers that are stored."""
+
     def __init__(self, path: Path, fps: float, values: bool, ids: bool) -> None:
         """`values` asks for a look at the stored numbers, which depth, ids and masks need. `fps` is for images."""
         self.path, self._images, self._indexed = path, [], False

@@ -28,6 +28,8 @@ SeekPoints = Sequence[Sequence[int]]
 
 @dataclass(frozen=True)
 class VideoInfo:
+    """What a full decode found a video to hold."""
+
     frames: int
     size: Size
     fps: float
@@ -43,6 +45,7 @@ class VideoInfo:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    """The file and its first video stream. FFmpeg's errors within the block become the user's."""
     # Only local files, and no frame past the limit, even while FFmpeg probes the stream.
     options = {"protocol_whitelist": "file", "max_pixels": str(MAX_FRAME_SIDE**2)}
     try:
@@ -86,6 +89,7 @@ def _pixels(frame: av.VideoFrame, kind: Kind, reformatter: VideoReformatter) -> 
 
 
 def channel_spread(pixels: np.ndarray) -> int:
+    """The largest difference between two channels of one pixel; 0 for gray."""
     if pixels.ndim == 2:
         return 0
     red, green, blue = cv2.split(pixels)
@@ -174,7 +178,7 @@ def _numbered_frames(path: Path, start: int, seek_points: SeekPoints) -> Iterato
         index, timestamp = before[-1]
         with _opened(path) as (container, stream):
             stream.thread_type = "AUTO"
-            # One landmark further back, because a key frame in an open GOP is not a clean start.
+            # One seek point further back, because a key frame in an open GOP is not a clean start.
             container.seek(before[-2][1], stream=stream)
             frames = container.decode(stream)
             found = next((frame for frame in frames if frame.pts is not None and frame.pts >= timestamp), None)

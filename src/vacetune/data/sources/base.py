@@ -42,6 +42,7 @@ class Source(Settings):
         """Yield `layers` at the clip's own size for each index. Indices may repeat but never go back."""
 
     def entries(self) -> list[Entry]:
+        """What `find` lists, with ids made unique. An empty dataset is refused."""
         if not self.root.exists():
             raise UserError(f"data.root={self.root} does not exist. Set it to the folder that holds your data.")
         found = self.find()
@@ -103,6 +104,7 @@ def _with_unique_ids(entries: list[Entry]) -> list[Entry]:
 
 
 def side_by_side(streams: Mapping[str, Iterator[np.ndarray]], count: int) -> Iterator[Layers]:
+    """For each of `count` frames, the next image of every stream, by name."""
     for _ in range(count):
         yield {name: next(stream) for name, stream in streams.items()}
 

@@ -23,6 +23,8 @@ _USUAL_NAMES = {
 
 
 class Bundles(Source):
+    """Each window folder is a clip, and the folder above `vace` is its episode."""
+
     layers = frozenset({"target", "depth", "seg", "normal", "fg_mask"})
     looks_like = "bundles (<episode>/vace/window_* folders)"
 

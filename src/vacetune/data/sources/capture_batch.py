@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class CaptureBatch(NamedTuple):
+    """Captured frames and their boxes, as tensors."""
+
     images: "Tensor"  # B x 3 x H x W in [0, 1]
     boxes: "Tensor"  # B x max_boxes x 4, zero-padded
     box_mask: "Tensor"  # B x max_boxes, bool
@@ -30,6 +32,7 @@ def frame_features(image: np.ndarray, boxes_kept: int) -> np.ndarray:
 
 
 def collate_captures(frames: Sequence[CaptureFrame], max_boxes: int) -> CaptureBatch:
+    """Stack frames of one size. Boxes past `max_boxes` are cut, with a warning."""
     import torch
 
     _require_batch(len(frames), max_boxes)

@@ -24,6 +24,8 @@ def _ordered(box: tuple[float, ...]) -> tuple[float, ...]:
 
 
 class Label(BaseModel):
+    """One object in a frame. `bbox_norm` is in fractions of the image, and `bbox_px` in pixels."""
+
     center_world: list[float]
     bbox_norm: Annotated[tuple[Unit, Unit, Unit, Unit], AfterValidator(_ordered)] | None = None
     bbox_px: Annotated[tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat], AfterValidator(_ordered)] | None = (
@@ -33,6 +35,8 @@ class Label(BaseModel):
 
 
 class FrameLabels(BaseModel):
+    """The contents of one frame's label file."""
+
     frame_id: int
     sim_time: FiniteFloat
     image: str | None = None
@@ -55,6 +59,7 @@ class FrameLabels(BaseModel):
         return np.array(boxes, np.float64).reshape(-1, 4)
 
     def image_path(self, run: Path, images_dir: str) -> Path:
+        """Where the frame's image is. A path that leaves the run's folder is refused."""
         # By name, not by following links: an images folder that links to another disk is common.
         path = Path(os.path.normpath(run / images_dir / (self.image or "").replace("\\", "/")))
         if not path.is_relative_to(os.path.normpath(run)):
@@ -65,6 +70,8 @@ class FrameLabels(BaseModel):
 
 
 class CaptureFrame(NamedTuple):
+    """One frame of a capture."""
+
     image: np.ndarray  # H x W x 3 uint8
     boxes: np.ndarray  # N x 4: x0, y0, x1, y1 in [0, 1]
 

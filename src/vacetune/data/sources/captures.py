@@ -17,6 +17,8 @@ from vacetune.storage.files import files_by_name, folders_under, visible_entries
 
 
 class Captures(CaptionedSource):
+    """Each capture is an episode, and each stretch of its frames that have images is a clip."""
+
     layers = frozenset({"target", "boxes"})
     looks_like = "capture runs (folders with labels/*.json)"
 

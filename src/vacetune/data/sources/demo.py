@@ -17,6 +17,8 @@ _WINDOWS = (range(7), range(4, 11))
 
 
 class Demo(Bundles):
+    """Bundles of a ray-cast robot arm, which need no download."""
+
     episodes: PositiveInt
     seed: NonNegativeInt
 

@@ -22,6 +22,8 @@ _LAYER_COLUMNS = {"target": "video", "given": "vace_video", "vace_mask": "vace_v
 
 
 class Pairs(CaptionedSource):
+    """Each row of the metadata, or each video of a plain folder, is a clip."""
+
     layers = frozenset({"target", "given", "kept", "vace_mask", "fg_mask"})
     looks_like = "metadata rows and no videos"
 

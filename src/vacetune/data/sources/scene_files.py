@@ -22,6 +22,8 @@ SCENE_FILES = ("rgb.mp4", "depth.npz", "mask.npz", "camera.npz")
 
 
 class Scene(NamedTuple):
+    """An RGB-D video with its cameras."""
+
     rgb: "Tensor"  # T x 3 x H x W in [-1, 1]
     depth: "Tensor"  # T x 1 x H x W
     mask: "Tensor"  # T x 1 x H x W; 1 where depth is valid
@@ -30,6 +32,8 @@ class Scene(NamedTuple):
 
 
 class Geometry(NamedTuple):
+    """A scene without its colours, as arrays."""
+
     depth: np.ndarray  # T x H x W
     mask: np.ndarray  # T x H x W
     w2c: np.ndarray
@@ -119,6 +123,7 @@ def _unpacked_bytes(path: Path) -> int:
 
 
 def _read_array(path: Path, name: str) -> np.ndarray:
+    """One array of an `.npz` file, with no unpickling, and refused unread if it is too large."""
     try:
         with zipfile.ZipFile(path) as archive, archive.open(f"{name}.npy") as member:
             # The header alone tells the size, before anything is allocated.

@@ -17,6 +17,8 @@ from vacetune.storage.files import files_by_name, folders_under
 
 
 class Scenes(CaptionedSource):
+    """Each scene folder or `.pt` file is a clip and an episode."""
+
     layers = frozenset({"target", "depth", "normal", "kept", "cameras"})
     looks_like = "scene folders (rgb.mp4, depth.npz, mask.npz, camera.npz) and no .pt files"
 

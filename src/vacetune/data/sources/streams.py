@@ -36,6 +36,7 @@ def inspect_streams(files: Mapping[str, Path], faults: Faults, known_frames: int
 def clip_of_streams(
     entry: Entry, files: Mapping[str, Path], videos: Mapping[str, VideoInfo], caption: str, references: Sequence[Path]
 ) -> Clip:
+    """A clip whose layers are these checked videos. The first gives its length, size and rate."""
     lead = next(iter(videos.values()))
     return Clip(
         id=entry.id,
