@@ -1,0 +1,65 @@
+"""Warnings about a user's data, which are gathered so that like ones can be said once."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from vacetune.console import warn
+
+NAMED_SUBJECTS = 3
+
+
+class Notice(NamedTuple):
+    """One warning. Its text continues a sentence that starts with the subject, if it has one."""
+
+    subject: str  # a clip's id or a path
+    text: str
+
+
+_gathered: ContextVar[list[Notice] | None] = ContextVar("notices", default=None)
+
+
+def notice(text: str, subject: object = "") -> None:
+    """Warn now, or later if this thread is within `gathering`. A scan makes the clip the subject of one without."""
+    gathered = _gathered.get()
+    if gathered is None:
+        warn(f"{subject} {text}".strip())
+    else:
+        gathered.append(Notice(str(subject), text))
+
+
+@contextmanager
+def gathering() -> Iterator[list[Notice]]:
+    gathered: list[Notice] = []
+    token = _gathered.set(gathered)
+    try:
+        yield gathered
+    finally:
+        _gathered.reset(token)
+
+
+def grouped(notices: Iterable[Notice], named: int = NAMED_SUBJECTS) -> list[str]:
+    """A line for each kind of warning, with up to `named` of its subjects. Texts of one kind differ only in numbers."""
+    kinds = defaultdict(list)
+    for each in dict.fromkeys(notices):
+        kinds[re.sub(r"\d[\d.,]*( \w+?)?s?\b", "#", each.text) if each.subject else each.text].append(each)
+    lines = []
+    for first, *others in kinds.values():
+        if not others:
+            lines.append(f"{first.subject} {first.text}".strip())
+        elif all(other.text == first.text for other in others):
+            lines.append(f"Each of {listed([first.subject, *(other.subject for other in others)], named)} {first.text}")
+        else:
+            alike = listed([other.subject for other in others], named - 1)
+            lines.append(f"{first.subject} {first.text} The like holds for {alike}.")
+    return lines
+
+
+def listed(names: Iterable[object], named: int = NAMED_SUBJECTS) -> str:
+    """The first few names, and a count of the rest."""
+    names = list(names)
+    more = f" and {len(names) - named:,} more" if len(names) > named else ""
+    return ", ".join(map(str, names[:named])) + more
