@@ -20,8 +20,8 @@ from vacetune.config import load_config
 from vacetune.data.bundle_writer import write_window
 from vacetune.data.demo.episode import Episode
 from vacetune.data.demo.raycast import Camera
+from vacetune.data.media import frame_sequence
 from vacetune.data.media.video_writer import write_video
-from vacetune.data.sources import streams
 from vacetune.data.types import Size
 from vacetune.distributed.ranks import Ranks
 from vacetune.workflows.inputs import open_inputs
@@ -98,10 +98,10 @@ def long_video(root: Path) -> None:
 
 
 def start_up(root: Path) -> None:
-    episode, rows, decoded, inspect = Episode(0, 0), [], [], streams.inspect_video
+    episode, rows, decoded, inspect = Episode(0, 0), [], [], frame_sequence.inspect_video
     layers = {name: np.ascontiguousarray(video[:, ::5, ::5]) for name, video in episode.video(5).items()}
     write_window(root / "small", range(5), layers, episode.plate(), episode.caption, 16)
-    streams.inspect_video = lambda *arguments: decoded.append(1) or inspect(*arguments)
+    frame_sequence.inspect_video = lambda *arguments: decoded.append(1) or inspect(*arguments)
     for clips in (1000, 10_000):
         for number in range(clips):
             shutil.copytree(

@@ -20,6 +20,7 @@ data:
   val_fraction: 0.1  # of the episodes
   on_error: fail  # or skip: leave bad clips out, and record them
   reference_frame: null  # first, middle, last or random: the reference of a clip that has none
+  reading_rules: null  # null is the newest (2), or those that a stored run began with
 
 frames:
   count: null  # 4k+1; null is the most, up to the model's own, that most clips fill

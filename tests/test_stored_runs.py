@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from tests.support import mini
 from tests.support.cli import ROOT, adapter, column, record, run_in, vacetune
 from vacetune.data import control
-from vacetune.data.media import video
+from vacetune.data.media import inspection
 from vacetune.storage import migrations
 from vacetune.wan.adapter_file import AdapterWeights
 from vacetune.wan.settings import MINI_FOLDER
@@ -67,7 +67,7 @@ def test_an_unfinished_stored_run_resumes():
 def test_other_seek_hints_are_not_other_data(stored, monkeypatch):
     words = ["data=bundles", "data.root=data/bundles", "logger=none", "trainer.batch_size=1", "validation.every=0"]
     run_in("new", "train", *words, "trainer.steps=1", "cache.dir=first")
-    monkeypatch.setattr(video, "FRAMES_BETWEEN_SEEK_POINTS", 7)
+    monkeypatch.setattr(inspection, "FRAMES_BETWEEN_SEEK_POINTS", 7)
     vacetune("train", "resume=new", "trainer.steps=2", "cache.dir=second")
     assert "held-out clips" in run_in("out", "sample", "run=runs/composite", "data.root=data/bundles").text
     assert_goes_on_as_its_release_did("composite")

@@ -8,7 +8,7 @@ from PIL import Image
 
 from tests.support.cli import inputs, plates
 from tests.support.media import BUNDLES, bundle, encode, flat, noise, window
-from vacetune.data.sources import streams
+from vacetune.data.media import frame_sequence
 from vacetune.errors import UserError
 
 GREEN = np.array([0, 32, 64, 96, 128, 159, 191, 223, 255])
@@ -121,7 +121,9 @@ FAULTS = {
     "has 4 frames, but frame_range": lambda at: encode(at / "fg_mask.mkv", flat(0, frames=4)),
     "is 96x48": lambda at: encode(at / "control_depth.mkv", flat(0, size=(48, 96))),
     "runs at 30 fps": lambda at: encode(at / "control_depth.mkv", flat(0), fps=30),
-    "target.mkv has 2 frames": lambda at: os.truncate(at / "target.mkv", (at / "target.mkv").stat().st_size // 2),
+    "target.mkv is damaged near frame 2": lambda at: os.truncate(
+        at / "target.mkv", (at / "target.mkv").stat().st_size // 2
+    ),
     "control_normal.mp4 can't be decoded": lambda at: (at / "control_normal.mp4").write_text("not a video"),
     "control_depth.mkv is missing": lambda at: (at / "control_depth.mkv").unlink(),
     "has no target": lambda at: (at / "target.mkv").unlink(),
@@ -153,8 +155,8 @@ def test_every_bad_bundle_is_listed_with_its_own_fault_and_can_be_skipped():
 def test_a_second_start_decodes_only_what_changed(monkeypatch):
     bundle(window("a"))
     bundle(window("b"))
-    first, decoded, real = inputs(*BUNDLES), [], streams.inspect_video
-    monkeypatch.setattr(streams, "inspect_video", lambda path, kind: decoded.append(path) or real(path, kind))
+    first, decoded, real = inputs(*BUNDLES), [], frame_sequence.inspect_video
+    monkeypatch.setattr(frame_sequence, "inspect_video", lambda path, kind: decoded.append(path) or real(path, kind))
     assert inputs(*BUNDLES).clips == first.clips
     assert not decoded
     (window("b") / "caption.txt").write_text("Another.")

@@ -9,8 +9,9 @@ from PIL import Image
 
 from tests.support.media import decode, encode, flat, noise
 from vacetune.data.letterbox import White
+from vacetune.data.media.inspection import inspect_video
 from vacetune.data.media.stills import read_still
-from vacetune.data.media.video import inspect_video, read_frames
+from vacetune.data.media.video import read_frames
 from vacetune.data.media.video_writer import write_video
 from vacetune.data.sources.streams import inspect_streams
 from vacetune.data.types import Size

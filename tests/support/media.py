@@ -36,7 +36,7 @@ def encode(
 
 
 def decode(path, format="rgb24"):
-    with av.open(str(Path(path).absolute())) as container:
+    with av.open(str(Path(path).absolute()), metadata_errors="ignore") as container:
         return np.stack([frame.to_ndarray(format=format) for frame in container.decode(video=0)])
 
 

@@ -12,7 +12,7 @@ from vacetune.data.buckets import SizePolicy
 from vacetune.data.control import Control
 from vacetune.data.frames import FramePolicy
 from vacetune.data.letterbox import Letterbox
-from vacetune.data.sources.base import Source
+from vacetune.data.sources.base import NEWEST_RULES, Source
 from vacetune.data.types import Clip
 from vacetune.errors import UserError
 from vacetune.evaluation.settings import ValidationConfig
@@ -95,16 +95,23 @@ class RunConfig(Settings):
     def settled(self, clips: Sequence[Clip], world_size: int, earlier: Mapping[str, Any] | None = None) -> Self:
         """With the values that were left to us written out: the frame count, the batch and the schedule's lengths.
 
-        A run that exists, whose stored config is `earlier`, keeps its batch and schedule on any number of ranks.
+        A run that exists, whose stored config is `earlier`, keeps them all, on any number of ranks.
         """
-        frames = self.frames.replace(count=self.frames.count or self.frames.filled_count(clips, self.model.max_frames))
+        count = self.frames.count or (earlier and earlier["frames"]["count"])
+        frames = self.frames.replace(count=count or self.frames.filled_count(clips, self.model.max_frames))
         if earlier is None:
             batch_size, optim = self.global_batch_size(world_size), self.optim.pinned_to(self.trainer.steps)
         else:
             batch_size = self.trainer.batch_size or earlier["trainer"]["batch_size"]
             unset = [key for key in ("warmup_steps", "decay_steps") if getattr(self.optim, key) is None]
             optim = self.optim.replace(**{key: earlier["optim"][key] for key in unset})
-        return self.replace(frames=frames, trainer=self.trainer.replace(batch_size=batch_size), optim=optim)
+        trainer = self.trainer.replace(batch_size=batch_size)
+        return self.replace(data=self.source_under(earlier), frames=frames, trainer=trainer, optim=optim)
+
+    def source_under(self, earlier: Mapping[str, Any] | None) -> Source:
+        """The source with its reading rules: those that are set, those of the stored config, or else the newest."""
+        rules = self.data.reading_rules or (earlier["data"]["reading_rules"] if earlier else NEWEST_RULES)
+        return self.data.replace(reading_rules=rules)
 
     def plugins(self) -> dict[str, str]:
         """A digest of the code of each class that the user brought, by its name."""

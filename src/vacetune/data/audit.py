@@ -13,7 +13,8 @@ from vacetune.data.dataset import PlateDataset
 from vacetune.data.plan import by_bucket
 from vacetune.data.sources.capture_batch import frame_features
 from vacetune.data.split import Split
-from vacetune.data.types import WAN_FPS, Clip
+from vacetune.data.symptoms import CONTROL_IS_TARGET, FLAT_CONTROL, is_flat, look_the_same
+from vacetune.data.types import MID_GREY, WAN_FPS, Clip, Plates
 
 BLACK = 4 / 255
 FROZEN_DIFFERENCE = 0.02  # mean levels between two frames; a lossy repeat is not quite identical
@@ -28,10 +29,15 @@ def setting_warnings(dataset: PlateDataset, clip: Clip, tokens: Callable[[str], 
     if padding := count - recipe.real_frames:
         yield f"is padded: {padding} of its {count} frames are repeats, with no loss. Lower frames.count."
     rate = dataset.frames.rate(clip)
-    if not 1 / FAR_FROM_WAN_RATE < rate / WAN_FPS < FAR_FROM_WAN_RATE:
+    if clip.frames > 1 and rate > WAN_FPS * FAR_FROM_WAN_RATE:
         yield f"has a frame rate of {rate:.3g} fps, far from Wan's {WAN_FPS}. Set frames.fps={WAN_FPS} to resample."
+    elif clip.frames > 1 and rate < WAN_FPS / FAR_FROM_WAN_RATE:
+        advice = "Record it faster if you can; resampling would only repeat frames"
+        if clip.fps > 1.1 * rate:
+            advice = "Use more of its frames, by frames.stride, frames.fps or another `frames` policy"
+        yield f"trains at {rate:.3g} fps, far below Wan's {WAN_FPS}, so the model sees its motion sped up. {advice}."
     if clip.times and dataset.frames.fps is None:
-        yield f"has a variable frame rate. Set frames.fps={WAN_FPS} to resample by timestamp."
+        yield f"has a variable frame rate. Set frames.fps={min(WAN_FPS, round(clip.fps))} to resample by timestamp."
     if not clip.caption:
         yield "has an empty caption. Write one."
     elif (length := tokens(clip.caption)) > limit:
@@ -61,10 +67,33 @@ def pixel_warnings(dataset: PlateDataset, clip: Clip) -> tuple[list[str], str]:
     return warnings, pixels.hexdigest()
 
 
+def control_warnings(plates: Plates) -> Iterator[str]:
+    """From the control as the model will see it, whatever source and format it came from."""
+    if plates.vace_mask is None and is_flat(plates.control) and not (plates.control == MID_GREY).all():
+        yield FLAT_CONTROL
+    if (
+        plates.vace_mask is None
+        and plates.target is not None
+        and look_the_same(plates.control[:, ::4, ::4], plates.target[:, ::4, ::4])
+    ):
+        yield CONTROL_IS_TARGET
+
+
+def sibling_warnings(split: Split) -> Iterator[str]:
+    if pairs := split.sibling_cameras():
+        (held_out, trained), more = pairs[0], f", as do {len(pairs) - 1} more" * (len(pairs) > 1)
+        yield (
+            f"{held_out.id} is held out, and looks like another camera of the training clip {trained.id}{more}. "
+            "Then the scores flatter the model. "
+            "Give the cameras of one take the same value in an `episode` column of metadata.csv."
+        )
+
+
 def dataset_warnings(dataset: PlateDataset, split: Split, pixels: dict[str, str], batch_size: int) -> Iterator[str]:
     """Those about the clips together. `pixels` gives a digest of each clip's target, by id."""
     if dataset.source.val_fraction and not split.held_out:
         yield "There is only one episode, so nothing can be held out. Add another."
+    yield from sibling_warnings(split)
     trained = defaultdict(list)
     for clip in split.training:
         trained[pixels.get(clip.id)].append(clip.id)

@@ -44,7 +44,7 @@ class PlateDataset:
         """The clip as validation and sampling see it."""
         cover = size or self.size.for_training(clip.size)
         view = View.covering(clip.size, cover, size or self.size.for_validation(clip.size))
-        indices, real_frames = self.frames.choose(clip, None)
+        indices, real_frames = self._choose_frames(clip, None)
         return Recipe(clip, indices, real_frames, view, clip.caption, self.source.stand_in_frame(clip, indices, None))
 
     def training_recipe(self, clip: Clip, variant: int) -> Recipe:
@@ -56,9 +56,13 @@ class PlateDataset:
             if augmentation.enabled and (values := augmentation.draw(generator(*key, "augment", name))) is not None:
                 view, caption = augmentation.on_view(values, view), augmentation.on_caption(values, caption)
                 effects.append((augmentation, values))
-        indices, real_frames = self.frames.choose(clip, generator(*key, "window"))
+        indices, real_frames = self._choose_frames(clip, generator(*key, "window"))
         reference_frame = self.source.stand_in_frame(clip, indices, generator(*key, "reference"))
         return Recipe(clip, indices, real_frames, view, caption, reference_frame, tuple(effects))
+
+    def _choose_frames(self, clip: Clip, rng: np.random.Generator | None) -> tuple[tuple[int, ...], int]:
+        """A photo trains as one frame, and is not padded to a video."""
+        return ((0,), 1) if clip.frames == 1 and not self.source.keeps_first_rules else self.frames.choose(clip, rng)
 
     def key(self, recipe: Recipe) -> str:
         """A digest of all that decides a recipe's pixels, and of no path."""

@@ -41,7 +41,8 @@ class FramePolicy(Settings):
         return (*chosen, *[chosen[-1]] * (self.count - len(chosen))), len(chosen)
 
     def filled_count(self, clips: Sequence[Clip], most: int) -> int:
-        """The largest 4k+1, up to `most`, that more than half of the clips fill."""
+        """The largest 4k+1, up to `most`, that more than half of the clips fill. Photos among videos don't count."""
+        clips = [clip for clip in clips if clip.frames > 1] or clips
         lengths = sorted((len(self.positions(len(self._timeline(clip)), most, None)) for clip in clips), reverse=True)
         return round_down_to_4k1(lengths[len(lengths) // 2])
 

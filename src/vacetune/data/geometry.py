@@ -8,6 +8,9 @@ import numpy as np
 from vacetune.data.control import normal_bytes
 from vacetune.data.types import MID_GREY
 
+_FEWEST_STRAYS, _STRAY_SHARE = 16, 0.002
+_STRAY_RATIO = 1.1
+
 
 def valid_or_nan(depth: np.ndarray, valid: np.ndarray | bool = True) -> np.ndarray:
     depth = depth.astype(np.float32)
@@ -15,9 +18,26 @@ def valid_or_nan(depth: np.ndarray, valid: np.ndarray | bool = True) -> np.ndarr
 
 
 def depth_range(frames: Iterable[np.ndarray]) -> tuple[float, float] | None:
-    """The nearest and the farthest valid depth in a whole clip."""
+    """The nearest and the farthest depth in a whole clip, leaving out stray pixels. None if no depth is valid."""
+    ends = [_ends_without_strays(values) for frame in frames if (values := frame[~np.isnan(frame)]).size]
+    return (float(np.min(ends)), float(np.max(ends))) if ends else None
+
+
+def full_depth_range(frames: Iterable[np.ndarray]) -> tuple[float, float] | None:
+    """As `depth_range`, but of every valid pixel."""
     ends = [(np.nanmin(frame), np.nanmax(frame)) for frame in frames if not np.isnan(frame).all()]
     return (float(np.min(ends)), float(np.max(ends))) if ends else None
+
+
+def _ends_without_strays(values: np.ndarray) -> tuple[float, float]:
+    """A stray is one of a frame's few most extreme pixels that lies well beyond the rest. Clean depth has none."""
+    few = min(max(_FEWEST_STRAYS, int(_STRAY_SHARE * len(values))), len(values) // 10)
+    low, high = values.min(), values.max()
+    if np.count_nonzero(values <= low * _STRAY_RATIO) <= few:
+        low = values[values >= np.partition(values, few)[few] / _STRAY_RATIO].min()
+    if np.count_nonzero(values >= high / _STRAY_RATIO) <= few:
+        high = values[values <= np.partition(values, -1 - few)[-1 - few] * _STRAY_RATIO].max()
+    return low, high
 
 
 def inverse_depth_bytes(depth: np.ndarray, near: float, far: float) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from vacetune.data.media.video import inspect_video
+from vacetune.data.media.inspection import inspect_video
 from vacetune.data.types import Clip
 from vacetune.storage.files import digest, file_digest
 from vacetune.storage.memo import Memo

@@ -11,12 +11,13 @@ from vacetune.data.identity import contents_digest
 from vacetune.data.sources.base import Source
 from vacetune.data.types import Clip, Entry
 from vacetune.errors import UserError
+from vacetune.notices import Notice, gathering
 from vacetune.settings import Mark
 from vacetune.storage.memo import Memo, stamp
 from vacetune.threads import cores, prefetch_map
 
 # Raise it when a source's checks or its Clips change, so that remembered results are not used.
-SCAN_VERSION = 2
+SCAN_VERSION = 3
 _CLIPS = TypeAdapter(list[Clip])
 
 
@@ -27,6 +28,7 @@ class ScanResult:
     entry: str
     clips: list[Clip] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
 
 
 def scan(source: Source, entries: Sequence[Entry], layers: frozenset[str], memo: Memo) -> list[ScanResult]:
@@ -35,18 +37,20 @@ def scan(source: Source, entries: Sequence[Entry], layers: frozenset[str], memo:
 
     def inspected(entry: Entry) -> Any:
         before = stamp(entry.files.values())
-        clips = [_fingerprinted(clip) for clip in source.inspect(entry, layers)]
+        with gathering() as notices:
+            clips = [_fingerprinted(clip) for clip in source.inspect(entry, layers)]
         if stamp(entry.files.values()) != before:
             raise UserError(f"The files of {entry.id} changed while they were read. Start again when they are whole.")
-        return _CLIPS.dump_python(clips, mode="json")
+        return _CLIPS.dump_python(clips, mode="json"), notices
 
     def examine(entry: Entry) -> ScanResult:
         question = [asked, entry.id, entry.episode, list(entry.files), entry.details]
         try:
-            clips = memo.recall(question, entry.files.values(), lambda: inspected(entry))
+            clips, notices = memo.recall(question, entry.files.values(), lambda: inspected(entry))
         except UserError as error:
             return ScanResult(entry.id, faults=str(error).splitlines())
-        return ScanResult(entry.id, _CLIPS.validate_python(clips))
+        noticed = [Notice(subject or entry.id, text) for subject, text in notices]
+        return ScanResult(entry.id, _CLIPS.validate_python(clips), notices=noticed)
 
     return list(with_progress("Checking clips", prefetch_map(examine, entries, cores()), len(entries)))
 
@@ -67,3 +71,8 @@ def usable_clips(source: Source, scan_results: Sequence[ScanResult]) -> tuple[li
     if skipped:
         warn("\n".join([f"{tally}, and data.on_error=skip leaves them out:", *faults]))
     return clips, skipped
+
+
+def is_damage(faults: Sequence[str]) -> bool:
+    """Whether a file that is there has failed to decode, as opposed to being absent or of the wrong kind."""
+    return any(" is damaged" in fault for fault in faults)

@@ -31,8 +31,8 @@ def _case(dataset: PlateDataset, clip: Clip, donors: Sequence[Clip]) -> Validati
     # Another episode if there is one, because windows of the same episode look alike.
     others = sorted([*donors[place:], *donors[:place]], key=lambda donor: donor.episode == clip.episode)
     others = [donor for donor in others if donor.digest != clip.digest]
-    if others:
-        donor = dataset.plain_recipe(others[0], recipe.view.size)
+    plain = (dataset.plain_recipe(other, recipe.view.size) for other in others)
+    if donor := next((each for each in plain if len(each.indices) == len(recipe.indices)), None):
         swapped["control_gain"] = replace(recipe, swap=("control", donor))
         swapped |= {f"control_gain_{name}": replace(recipe, swap=(name, donor)) for name in dataset.control.channels}
     if recipe.shape.references:

@@ -5,7 +5,9 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
+from vacetune.data.scan import is_damage
 from vacetune.errors import UserError
+from vacetune.notices import listed
 from vacetune.runs.record import RunRecord
 from vacetune.settings import Mark, Settings, stable_name_of
 
@@ -54,6 +56,15 @@ def input_changes(old: RunRecord, new: RunRecord) -> list[str]:
         lines.append("data: the clips' order or episodes changed")
     lines += [f"weights: the {name} differs" for name, _ in differences(old.weights, new.weights)]
     return lines + [f"plug-in: the code of {name} differs" for name, _ in differences(old.plugins, new.plugins)]
+
+
+def drop_damaged_clips(stored: RunRecord, new: RunRecord) -> list[str]:
+    """If all that changed in the data is that damaged clips were skipped, take them out of `stored`, and say so."""
+    damaged = [id for id in stored.data.clips if is_damage(new.data.skipped.get(id, ()))]
+    if not damaged or new.data.clips != {id: digest for id, digest in stored.data.clips.items() if id not in damaged}:
+        return []
+    stored.data = new.data
+    return [f"data: {len(damaged)} damaged and left out from here on ({listed(damaged, 5)})"]
 
 
 def require_continuable(run_dir: Path, stored: RunRecord, new: RunRecord, config: Settings) -> list[str]:

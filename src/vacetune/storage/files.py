@@ -12,6 +12,7 @@ from typing import Any
 from natsort import natsorted, ns
 
 from vacetune.errors import UserError
+from vacetune.notices import notice
 
 MAX_TEXT_BYTES = 2**20
 
@@ -31,6 +32,8 @@ def folders_under(root: Path, _ancestors: frozenset[Path] = frozenset()) -> Iter
     for path in visible_entries(root):
         if path.is_dir():
             yield from folders_under(path, _ancestors | {real})
+        elif path.is_symlink() and not path.exists():
+            notice("is a link that leads nowhere, so what it stood for is left out. Mend it, or remove it.", path)
 
 
 def files_by_name(folder: Path) -> dict[str, Path]:
@@ -47,8 +50,9 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
         if path.stat().st_size > limit:
             raise UserError(f"{path} is larger than the limit of {limit >> 20} MiB. Is it the right file?")
         text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it with the UTF-8 encoding.") from None
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise UserError(f"{path} is not UTF-8 text, first at line {line}. Save it with the UTF-8 encoding.") from None
     except OSError as error:
         raise UserError(f"{path} can't be read: {error.strerror}. Check its name and permissions.") from None
     if "\0" in text:
@@ -73,6 +77,9 @@ def digest(value: Any) -> str:
 
 
 def file_digest(path: Path) -> str:
+    """Of a file's bytes, or of those of a folder's files in their order."""
+    if path.is_dir():
+        return digest([(each.suffix, file_digest(each)) for each in visible_entries(path) if each.is_file()])
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

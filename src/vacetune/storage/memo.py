@@ -1,6 +1,7 @@
 """Remembers what was learned from files for as long as they stay unchanged."""
 
 import json
+import stat
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -8,21 +9,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vacetune.storage.files import digest, file_digest, write_text
+from vacetune.storage.files import digest, file_digest, visible_entries, write_text
 
 CLOCK_TICK = 0.02
 
 
 def stamp(paths: Iterable[Path]) -> str:
-    """Changes whenever one of the files is written, replaced, added or removed."""
+    """Changes whenever one of the files, or a file in one of the folders, is written, replaced, added or removed."""
     return digest([(str(path), _status(path)) for path in paths])
 
 
-def _status(path: Path) -> tuple[int, ...] | None:
+def _status(path: Path) -> Any:
     try:
         status = path.stat()
     except OSError:
         return None
+    if stat.S_ISDIR(status.st_mode):
+        return [(each.name, _status(each)) for each in visible_entries(path) if each.is_file()]
     # A second write within one tick of the filesystem's clock would leave the same times, so let the tick pass.
     if abs(time.time() - status.st_ctime) < CLOCK_TICK:
         time.sleep(CLOCK_TICK)

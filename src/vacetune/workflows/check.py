@@ -1,9 +1,12 @@
 """Decoding a whole dataset, to list its faults and show what the model will see."""
 
 import base64
+import math
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 
@@ -11,12 +14,14 @@ from vacetune import console
 from vacetune.cache.size import entry_bytes
 from vacetune.config.schema import RunConfig
 from vacetune.console import counted
-from vacetune.data.audit import dataset_warnings, pixel_warnings, setting_warnings
+from vacetune.data.audit import control_warnings, dataset_warnings, pixel_warnings, setting_warnings
 from vacetune.data.dataset import PlateDataset
 from vacetune.data.media.panels import contact_sheet
 from vacetune.data.plan import by_bucket
+from vacetune.data.recipe import Recipe
 from vacetune.data.types import Clip
 from vacetune.distributed.ranks import Ranks
+from vacetune.notices import Notice, grouped, listed
 from vacetune.pages import write_report
 from vacetune.threads import cores, prefetch_map
 from vacetune.wan.settings import TEXT_TOKENS
@@ -24,14 +29,24 @@ from vacetune.wan.tokens import token_counter
 from vacetune.workflows.inputs import Inputs, scan_dataset
 
 MAX_SHEETS = 100
-NAMED_CLIPS = 3
+
+
+class ClipUse(NamedTuple):
+    """What training will make of one clip."""
+
+    id: str
+    held_out: bool
+    frames: int
+    cropped: float  # the share of each frame's area that the crop leaves out, before augmentation
+    covered: float  # the share of its frames that any step, or validation, ever uses
 
 
 @dataclass
 class Review:
     """What `check` finds in the clips that have no fault."""
 
-    warnings: list[tuple[str, str]] = field(default_factory=list)  # clip id, or nothing, and the warning
+    notices: list[Notice] = field(default_factory=list)
+    uses: list[ClipUse] = field(default_factory=list)
     buckets: list[tuple[object, int, int]] = field(default_factory=list)
     sheets: list[dict[str, str]] = field(default_factory=list)
     cache_bytes: int = 0
@@ -39,68 +54,98 @@ class Review:
 
 def check(config: RunConfig, output_dir: Path) -> list[str]:
     """Print the findings, write `report.html` into `output_dir`, and return the faults. It needs no model."""
-    scan_results = scan_dataset(config, Ranks(), refresh=True)
-    clips = [clip for result in scan_results for clip in result.clips]
-    faults = [fault for result in scan_results for fault in result.faults]
-    review = _review(Inputs.of(config.settled(clips, 1), clips, {})) if clips else Review()
+    scan = scan_dataset(config.source_under(None), config, Ranks(), refresh=True)
+    clips = [clip for result in scan.results for clip in result.clips]
+    faults = [fault for result in scan.results for fault in result.faults]
+    review = _review(Inputs.of(config.settled(clips, 1), clips, {}), scan.notices) if clips else Review(scan.notices)
 
-    alike = defaultdict(list)
-    for id, warning in review.warnings:
-        alike[warning].append(id)
-    for warning, ids in alike.items():
-        more = f" and {len(ids) - NAMED_CLIPS} more" if len(ids) > NAMED_CLIPS else ""
-        console.warn(f"{'each of ' * (len(ids) > 1)}{', '.join(ids[:NAMED_CLIPS])}{more} {warning}".strip())
+    for line in grouped(review.notices):
+        console.warn(line)
     for fault in faults:
         console.say(f"Fault: {fault}", "red")
     if clips:
         console.table(["bucket", "training clips", "held-out clips"], review.buckets)
+        console.say("\n".join(_described(review.uses)))
     size = f"{review.cache_bytes / 1e9:.1f} GB" if review.cache_bytes > 1e9 else f"{review.cache_bytes / 1e6:.1f} MB"
     summary = (
         f"{counted(len(clips), 'good clip')}, {counted(len(faults), 'fault')}, "
-        f"{counted(len(review.warnings), 'warning')}. "
+        f"{counted(len(set(review.notices)), 'warning')}. "
         f"With model={config.model.name}, the cache will take about {size}."
     )
-    warnings = [f"{id} {warning}" for id, warning in review.warnings]
-    page = {
-        "summary": summary,
-        "faults": faults,
-        "warnings": warnings,
-        "buckets": review.buckets,
-        "sheets": review.sheets,
-    }
-    report = write_report(output_dir, "check.html", title="vacetune check", clip_count=len(clips), **page)
+    report = write_report(
+        output_dir,
+        "check.html",
+        title="vacetune check",
+        summary=summary,
+        faults=faults,
+        warnings=grouped(review.notices, named=MAX_SHEETS),
+        buckets=review.buckets,
+        uses=review.uses,
+        sheets=review.sheets,
+    )
     console.say(f"{summary}\nContact sheets: {report}")
     return faults
 
 
-def _review(inputs: Inputs) -> Review:
+def _review(inputs: Inputs, scanned: list[Notice]) -> Review:
     """Look at every frame, and work out the warnings, buckets, cache size and contact sheets."""
-    config = inputs.config
-    dataset, clips, review, tokens, pixels = inputs.dataset, inputs.clips, Review(), token_counter(config.model), {}
-    looks = console.with_progress(
-        "Looking at frames", prefetch_map(lambda clip: pixel_warnings(dataset, clip), clips, cores()), len(clips)
-    )
+    config, dataset, clips, plan = inputs.config, inputs.dataset, inputs.clips, inputs.plan
+    review, tokens, pixels = Review(list(scanned)), token_counter(config.model), {}
+
+    def look_at(clip: Clip) -> tuple[list[str], str]:
+        warnings, digest = pixel_warnings(dataset, clip)
+        return [*warnings, *control_warnings(dataset[dataset.plain_recipe(clip)])], digest
+
+    looks = console.with_progress("Looking at frames", prefetch_map(look_at, clips, min(cores(), 8)), len(clips))
     for clip, (warnings, pixels[clip.id]) in zip(clips, looks, strict=True):
-        review.warnings += [
-            (clip.id, warning) for warning in (*setting_warnings(dataset, clip, tokens, TEXT_TOKENS), *warnings)
+        review.notices += [
+            Notice(clip.id, text) for text in (*setting_warnings(dataset, clip, tokens, TEXT_TOKENS), *warnings)
         ]
-    plan = inputs.plan
-    review.warnings += [("", warning) for warning in dataset_warnings(dataset, inputs.split, pixels, plan.batch_size)]
+    review.notices += [Notice("", text) for text in dataset_warnings(dataset, inputs.split, pixels, plan.batch_size)]
 
     held_out = Counter({shape: len(each) for shape, each in by_bucket(dataset, inputs.split.held_out).items()})
     review.buckets = [
         (shape, len(plan.buckets.get(shape, ())), held_out[shape]) for shape in sorted({*plan.buckets, *held_out})
     ]
     recipes = inputs.recipes_after(0)
+    review.uses = _uses(inputs, recipes)
     value_bytes = 4 if config.model.dtype == "float32" else 2
-    review.cache_bytes = sum(entry_bytes(recipe, value_bytes) for recipe in recipes)
+    review.cache_bytes = sum(entry_bytes(recipe, value_bytes) for recipe in recipes) * config.cache.enabled
 
-    warned = {id for id, _ in review.warnings}
+    warned = {each.subject for each in review.notices}
     shown = sorted(clips, key=lambda clip: clip.id not in warned)[:MAX_SHEETS]
-    review.sheets = list(
-        console.with_progress("Drawing sheets", prefetch_map(lambda clip: _sheet(dataset, clip), shown, 2), len(shown))
-    )
+    sheets = prefetch_map(lambda clip: _sheet(dataset, clip), shown, 2)
+    review.sheets = list(console.with_progress("Drawing sheets", sheets, len(shown)))
     return review
+
+
+def _uses(inputs: Inputs, recipes: list[Recipe]) -> list[ClipUse]:
+    seen: dict[str, set[int]] = defaultdict(set)
+    for recipe in recipes:
+        # A window covers the frames that its stride or a lower rate steps over, too.
+        seen[recipe.clip.id].update(range(recipe.indices[0], recipe.indices[-1] + 1))
+    held_out, uses = {clip.id for clip in inputs.split.held_out}, []
+    for clip in inputs.clips:
+        view = inputs.dataset.plain_recipe(clip, inputs.dataset.size.for_training(clip.size)).view
+        cropped = 1 - math.prod(view.size) / math.prod(view.scaled)
+        uses.append(ClipUse(clip.id, clip.id in held_out, clip.frames, cropped, len(seen[clip.id]) / clip.frames))
+    return uses
+
+
+def _described(uses: list[ClipUse]) -> Iterator[str]:
+    yield f"Held out: {listed([use.id for use in uses if use.held_out], 10) or 'nothing'}"
+    most = max(uses, key=lambda use: use.cropped)
+    mean = sum(use.cropped for use in uses) / len(uses)
+    advice = " size=buckets crops less." * (most.cropped > 0.25)
+    yield f"Cropped: {mean:.0%} of a frame on average, and at most {most.cropped:.0%} ({most.id}).{advice}"
+    trained = [use for use in uses if not use.held_out]
+    least = min(trained, key=lambda use: use.covered)
+    overall = sum(use.covered * use.frames for use in trained) / sum(use.frames for use in trained)
+    advice = " More cache.variants or trainer.steps cover more." * (least.covered < 0.5)
+    yield (
+        f"Covered: training's windows span {overall:.0%} of the frames, "
+        f"and at least {least.covered:.0%} of each clip ({least.id}).{advice}"
+    )
 
 
 def _sheet(dataset: PlateDataset, clip: Clip) -> dict[str, str]:

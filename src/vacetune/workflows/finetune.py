@@ -15,7 +15,7 @@ from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
 from vacetune.evaluation.validator import Validator
 from vacetune.runs import environment
-from vacetune.runs.changes import differences, require_continuable
+from vacetune.runs.changes import differences, drop_damaged_clips, require_continuable
 from vacetune.runs.folder import RunFolder, step_dir, step_dirs
 from vacetune.runs.record import RunRecord, RunResult, RunStart
 from vacetune.storage.tensors import tensors_digest
@@ -65,7 +65,9 @@ class Finetune:
         pretrained = Pretrained.open(self.inputs, self.ranks, folder.path)
         initial = self._initial_weights(pretrained)
         record = self._new_record(pretrained, initial, stored or replayed)
-        changes = require_continuable(folder.path, stored, record, config) if stored else []
+        changes = []
+        if stored:
+            changes = drop_damaged_clips(stored, record) + require_continuable(folder.path, stored, record, config)
         if stored and stored.result and stored.result.step == config.trainer.steps and folder.adapter_file.exists():
             console.say("This run has already finished. Raise trainer.steps to train it further.")
             describe_results(folder, stored)

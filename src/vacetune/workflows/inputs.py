@@ -5,15 +5,19 @@ from functools import cached_property
 
 from vacetune.config.schema import RunConfig
 from vacetune.console import counted, say, warn
+from vacetune.data.audit import sibling_warnings
 from vacetune.data.dataset import PlateDataset
 from vacetune.data.identity import DIGEST_VERSION, digest_under
 from vacetune.data.plan import Plan
 from vacetune.data.recipe import Recipe
 from vacetune.data.scan import ScanResult, scan, usable_clips
+from vacetune.data.sources.base import FIRST_RULES, Source
 from vacetune.data.split import Split
-from vacetune.data.types import Clip
+from vacetune.data.types import Clip, Entry
 from vacetune.distributed.ranks import Ranks
+from vacetune.errors import UserError
 from vacetune.evaluation.cases import ValidationCase, validation_cases
+from vacetune.notices import Notice, gathering, grouped
 from vacetune.runs import record
 from vacetune.storage.files import digest
 from vacetune.storage.memo import Memo
@@ -31,10 +35,19 @@ class Inputs:
     split: Split
 
     @classmethod
-    def of(cls, config: RunConfig, clips: list[Clip], skipped: dict[str, list[str]]) -> "Inputs":
-        """`config` must be settled."""
+    def of(
+        cls,
+        config: RunConfig,
+        clips: list[Clip],
+        skipped: dict[str, list[str]],
+        earlier: record.RunRecord | None = None,
+    ) -> "Inputs":
+        """`config` must be settled. A run that exists keeps its split, unless `data.val_fraction` has changed."""
         sections = config.data, config.control, config.frames, config.size, config.letterbox, config.augment
-        split = Split.of(clips, config.data.val_fraction)
+        if earlier and earlier.config["data"]["val_fraction"] == config.data.val_fraction:
+            split = Split.recorded(clips, earlier.data.held_out)
+        else:
+            split = Split.of(clips, config.data.val_fraction)
         return cls(config, clips, skipped, PlateDataset(*sections, config.cache.seed), split)
 
     @cached_property
@@ -78,30 +91,67 @@ class Inputs:
 
     def announce(self, validates: bool) -> None:
         """Say what will be trained on, and warn of what makes it or its scores less than they seem."""
+        if not self.split.training:
+            raise UserError("None of the run's training clips is left. Check data.root, or start a new run.")
         shape = f"{self.dataset.frames.count} frames of {' or '.join(self._sizes())}"
         split = f"{counted(len(self.split.training), 'clip')} to train on and {len(self.split.held_out)} held out"
         say(f"Data: {split}; {shape}; control={self.dataset.control.name}")
         if validates and not self.split.held_out:
             cause = "There is only one episode" if self.dataset.source.val_fraction else "data.val_fraction is 0"
             warn(f"{cause}, so nothing is held out: validation is scoring training clips.")
+        for line in sibling_warnings(self.split) if validates else ():
+            warn(line)
+        if self.dataset.source.keeps_first_rules and {clip.frames > 1 for clip in self.clips} == {True, False}:
+            warn(f"Photos and videos all train at {counted(self.config.frames.count or 1, 'frame')}. {FIRST_RULES}")
         if uncaptioned := sum(not clip.caption for clip in self.clips):
             warn(f"The caption is empty for {counted(uncaptioned, 'clip')}. `vacetune check` lists them.")
 
 
-def scan_dataset(config: RunConfig, ranks: Ranks, needs_target: bool = True, refresh: bool = False) -> list[ScanResult]:
-    """A result for each entry of the source, in order. The ranks share the work; `refresh` ignores earlier scans."""
-    config.data.require_control(config.control)
-    entries = ranks.run_on_first(config.data.entries)
+@dataclass(frozen=True)
+class Scan:
+    """All that decoding a dataset found."""
+
+    results: list[ScanResult]  # one for each entry, in order
+    notices: list[Notice]
+
+
+def scan_dataset(
+    source: Source, config: RunConfig, ranks: Ranks, needs_target: bool = True, refresh: bool = False
+) -> Scan:
+    """The ranks share the work. `refresh` ignores what earlier scans found."""
+    source.require_control(config.control)
+    try:
+        config.cache.dir.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(
+            f"cache.dir={config.cache.dir} can't be made: {error.strerror}. Set cache.dir to a writable folder."
+        ) from None
+
+    def listing() -> tuple[list[Entry], list[Notice]]:
+        with gathering() as notices:
+            try:
+                return source.entries(), notices
+            except UserError:
+                for line in grouped(notices):  # they may say why nothing was found
+                    warn(line)
+                raise
+
+    entries, notices = ranks.run_on_first(listing)
     layers = config.control.layers | ({"target"} if needs_target else set())
-    shards = ranks.run_on_all(lambda: scan(config.data, ranks.shard(entries), layers, Memo(config.cache.dir, refresh)))
-    return [shards[place % ranks.world_size][place // ranks.world_size] for place in range(len(entries))]
+    shards = ranks.run_on_all(lambda: scan(source, ranks.shard(entries), layers, Memo(config.cache.dir, refresh)))
+    results = [shards[place % ranks.world_size][place // ranks.world_size] for place in range(len(entries))]
+    return Scan(results, notices + [each for result in results for each in result.notices])
 
 
 def open_inputs(
     config: RunConfig, ranks: Ranks, earlier: record.RunRecord | None = None, needs_target: bool = True
 ) -> Inputs:
-    """Scan the data, and settle the config on it. `earlier` is the record of the run, if it already exists."""
+    """Scan the data, say what it warns of, and settle the config. `earlier` is the run's record, if it exists."""
     if earlier is None:
         config.global_batch_size(ranks.world_size)  # refused now, and not after a long scan
-    clips, skipped = usable_clips(config.data, scan_dataset(config, ranks, needs_target))
-    return Inputs.of(config.settled(clips, ranks.world_size, earlier.config if earlier else None), clips, skipped)
+    stored = earlier.config if earlier else None
+    found = scan_dataset(config.source_under(stored), config, ranks, needs_target)
+    for line in grouped(found.notices):
+        warn(line)
+    clips, skipped = usable_clips(config.data, found.results)
+    return Inputs.of(config.settled(clips, ranks.world_size, stored), clips, skipped, earlier)

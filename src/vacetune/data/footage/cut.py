@@ -2,21 +2,26 @@
 
 import shutil
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from vacetune.console import say, warn, with_progress
+from vacetune.data import symptoms
 from vacetune.data.bundle_writer import write_window
-from vacetune.data.footage.convert import bundle_layers
+from vacetune.data.footage.convert import Reader, bundle_layers
+from vacetune.data.footage.layer import FootageLayer
 from vacetune.data.footage.settings import BundleConfig
-from vacetune.data.media.frame_sequence import FrameSequence
+from vacetune.data.media.frame_sequence import as_one_clip
+from vacetune.data.media.inspection import disagreements
 from vacetune.data.media.stills import read_still
-from vacetune.data.media.video import disagreements
 from vacetune.data.types import WAN_FPS
 from vacetune.errors import Faults, UserError
 from vacetune.storage.files import scratch_beside
 from vacetune.threads import cores, prefetch_map
+
+_SAMPLED_FRAMES = 8
 
 
 def windows_of(frames: int, length: int, hop: int) -> list[range]:
@@ -29,13 +34,13 @@ def cut(footage: Mapping[str, Path], caption: str, episode: Path, settings: Bund
     """Write the episode, whole or not at all. Returns its windows and its largest id."""
     if episode.exists():
         raise UserError(f"{episode} already exists, and nothing is overwritten. Set bundle.episode, or another `out`.")
-    sequences = _open(footage, settings)
-    lead = sequences["rgb"].info
+    given, has_a_rate = _open(footage)
+    lead = given["rgb"].info
     if lead.times:
         warn(
             f"{footage['rgb']} has a variable frame rate. Its frames are kept, but evenly spaced at {lead.fps:.3g} fps."
         )
-    if not settings.fps and all(path.is_dir() for path in footage.values()):
+    if not settings.fps and not has_a_rate:
         say(f"Images have no frame rate, so {WAN_FPS} fps is written. bundle.fps sets another.")
     plate = None
     if settings.reference:
@@ -53,7 +58,8 @@ def cut(footage: Mapping[str, Path], caption: str, episode: Path, settings: Bund
         )
 
     try:
-        layers, largest_id = bundle_layers(sequences, settings, scratch)
+        layers, largest_id = bundle_layers(given, settings, scratch)
+        _warn_of_symptoms(given, layers)
         list(with_progress("Writing bundles", prefetch_map(write, enumerate(windows), cores()), len(windows)))
         scratch.rename(episode)
     finally:
@@ -61,15 +67,33 @@ def cut(footage: Mapping[str, Path], caption: str, episode: Path, settings: Bund
     return windows, largest_id
 
 
-def _open(footage: Mapping[str, Path], settings: BundleConfig) -> dict[str, FrameSequence]:
-    """Images have no rate of their own, so they take that of the first video."""
-    sequences: dict[str, FrameSequence] = {}
-    faults = Faults()
-    for name, path in sorted(footage.items(), key=lambda item: item[1].is_dir()):
+def _open(footage: Mapping[str, Path]) -> tuple[dict[str, FootageLayer], bool]:
+    """The layers, checked against each other; and whether any of them has a frame rate of its own."""
+    given, faults = {}, Faults()
+    for name, path in footage.items():
         with faults.collect():
-            fps = next((sequence.info.fps for sequence in sequences.values()), WAN_FPS)
-            sequences[name] = FrameSequence(path, fps, values=name in ("depth", "seg", "mask"), ids=name == "seg")
+            given[name] = FootageLayer.open(name, path)
     faults.raise_any()
-    faults.messages += disagreements({sequences[name].path: sequences[name].info for name in footage})
+    infos = as_one_clip({name: layer.info for name, layer in given.items()}, footage, held=set(footage) - {"rgb"})
+    faults.messages += disagreements({footage[name]: info for name, info in infos.items()})
     faults.raise_any()
-    return sequences
+    has_a_rate = any(layer.info.fps for layer in given.values())
+    return {name: replace(layer, info=infos[name]) for name, layer in given.items()}, has_a_rate
+
+
+def _warn_of_symptoms(given: Mapping[str, FootageLayer], layers: Mapping[str, Reader]) -> None:
+    rgb, depth = given["rgb"], given["depth"]
+    for text in symptoms.video_symptoms(rgb.info):
+        warn(f"{rgb.path} {text}")
+    for layer in given.values():
+        for text in symptoms.timing_symptoms(layer.info, "the video"):
+            warn(f"{layer.path} {text}")
+    sampled = range(0, rgb.info.frames, -(-rgb.info.frames // _SAMPLED_FRAMES))
+    depths = np.stack(list(layers["depth"](sampled)))
+    if symptoms.is_flat(depths):
+        warn(f"{depth.path} is nearly flat, so there is little to follow. Check its export, and bundle.depth_kind.")
+    if "fg_mask" in layers and symptoms.foreground_is_behind(depths, np.stack(list(layers["fg_mask"](sampled))) > 0):
+        warn(
+            f"In {depth.path} the foreground lies behind the background, so it is probably read the wrong way round. "
+            "Set bundle.depth_kind to inverse if near is large in it, as in disparity, and to metric if near is small."
+        )

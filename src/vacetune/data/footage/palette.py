@@ -19,6 +19,7 @@ SAME_COLOUR = 24
 FLAT_RANGE = 8
 FLAT_PATCH = np.ones((5, 5), np.uint8)
 MIN_FLAT_PIXELS = 20
+MERGED_SHARE = 0.005
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Palette:
     ids: np.ndarray  # N
     shares: np.ndarray  # N, of the sampled pixels
     exact: bool
+    merged: list[str]  # colours that had patches of their own, but lie too close to another to be told from it
 
     @classmethod
     def find(
@@ -41,10 +43,12 @@ class Palette:
             for colour, id in earlier.items()
             if all(math.dist(colour, other) >= (1 if exact else SAME_COLOUR) for other in named)
         }
-        colours, counts = _clusters(frames, list(seeds), exact)
+        colours, counts, merged = _clusters(frames, list(seeds), exact)
         if absent := [bytes(colour).hex() for colour, count in zip(named, counts, strict=False) if not count]:
             found = ", ".join(bytes(colour).hex() for colour in colours[counts > 0][:30].tolist())
             raise UserError(f"bundle.colours names {', '.join(absent)}, which the seg doesn't hold. It has: {found}.")
+        if exact and len(colours) > 256 and settings.other_colours == "background":
+            raise UserError("The seg has more than 256 colours, which is too many to tell apart. Check `seg`.")
         ids, others = [*seeds.values()], colours[len(seeds) :]
         background = None
         if 0 not in ids and len(others):
@@ -53,9 +57,9 @@ class Palette:
         for index in range(len(others)):
             ids.append(max([1, *ids]) + 1 if settings.other_colours == "objects" and index != background else 0)
         if max(ids, default=256) > 255:
-            raise UserError(f"The seg has {len(ids)} flat colours, so it doesn't look colour-coded. Check `seg`.")
+            raise UserError(f"The seg has {len(ids)} or more flat colours, and ids only go up to 255. Check `seg`.")
         present = counts > 0
-        return cls(colours[present], np.array(ids, np.uint8)[present], counts[present] / counts.sum(), exact)
+        return cls(colours[present], np.array(ids, np.uint8)[present], counts[present] / counts.sum(), exact, merged)
 
     def write(self, episode: Path) -> None:
         ids = {bytes(colour).hex(): id for colour, id in zip(self.colours.tolist(), self.ids.tolist(), strict=True)}
@@ -83,6 +87,15 @@ class Palette:
         return self.ids[chosen] * (close | np.isfinite(best))
 
 
+def has_only_flat_colours(frame: np.ndarray) -> bool:
+    """Whether a frame's colours are all meant. Compression leaves many that never fill even 2x2 pixels."""
+    packed = _packed(frame).reshape(frame.shape[:2])
+    corner = packed[1:, 1:]
+    in_patches = corner[(corner == packed[:-1, 1:]) & (corner == packed[1:, :-1]) & (corner == packed[:-1, :-1])]
+    colours = len(np.unique(packed))
+    return colours <= 64 or len(np.unique(in_patches)) >= 0.8 * colours
+
+
 def earlier_colours(out: Path) -> dict[Colour, int]:
     """The ids that the episodes already in `out` gave to their colours."""
     colours: dict[Colour, int] = {}
@@ -102,8 +115,10 @@ def _unpacked(numbers: np.ndarray) -> np.ndarray:
     return numbers[:, None] >> np.array([16, 8, 0]) & 255
 
 
-def _clusters(frames: Iterable[np.ndarray], seeds: list[Colour], exact: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The seeds and then the commonest other colours, each with the number of pixels that it stands for."""
+def _clusters(
+    frames: Iterable[np.ndarray], seeds: list[Colour], exact: bool
+) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """The seeds and then the commonest other colours; how many pixels each stands for; and the merged colours."""
     histogram, most_in_a_frame = np.zeros(2**24, np.int64), np.zeros(2**24, np.int32)
     for frame in frames:
         flat = cv2.morphologyEx(frame, cv2.MORPH_GRADIENT, FLAT_PATCH).max(axis=2) <= FLAT_RANGE
@@ -114,11 +129,15 @@ def _clusters(frames: Iterable[np.ndarray], seeds: list[Colour], exact: bool) ->
     colours, counts = _unpacked(numbers), histogram[numbers]
     solid = most_in_a_frame[numbers] >= (1 if exact else MIN_FLAT_PIXELS)
     centres: list[Colour | np.ndarray] = []
-    sizes = []
+    sizes, merged = [], []
     while len(centres) < len(seeds) or ((counts * solid).any() and len(centres) <= 256):
         centre = seeds[len(centres)] if len(centres) < len(seeds) else colours[(counts * solid).argmax()]
-        near = np.linalg.norm(colours - centre, axis=1) < (1 if exact else SAME_COLOUR)
+        distances = np.linalg.norm(colours - centre, axis=1)
+        near = distances < (1 if exact else SAME_COLOUR)
+        # Compression alone leaves no large flat patch so far from its colour.
+        distinct = near & (distances >= FLAT_RANGE) & solid & (counts > MERGED_SHARE * counts[near].sum())
+        merged += [f"#{bytes(colour).hex()}" for colour in colours[distinct].tolist()]
         centres.append(centre)
         sizes.append(counts[near].sum())
         counts = counts * ~near
-    return np.array(centres, np.int64).reshape(-1, 3), np.array(sizes)
+    return np.array(centres, np.int64).reshape(-1, 3), np.array(sizes), merged

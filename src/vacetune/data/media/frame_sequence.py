@@ -1,73 +1,193 @@
-"""A video file or a folder of numbered images, read alike."""
+"""A video, a folder of numbered images, a still, an animation or an array, all read alike."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 
+import cv2
 import numpy as np
+from PIL import Image
 
-from vacetune.data.media.stills import IMAGE_SUFFIXES, open_still, read_still
-from vacetune.data.media.video import VideoInfo, channel_spread, first_channel, inspect_video, read_frames
-from vacetune.data.types import Size
+from vacetune.data.media.arrays import ARRAY_SUFFIXES, read_array_frames
+from vacetune.data.media.inspection import Form, VideoInfo, channel_spread, inspect_video, thumbnail
+from vacetune.data.media.stills import IMAGE_SUFFIXES, colours_of, frame_count, open_still
+from vacetune.data.media.video import Kind, SeekPoints, first_channel, read_frames
+from vacetune.data.types import MAX_FRAME_SIDE, WAN_FPS, Size
 from vacetune.errors import UserError
+from vacetune.notices import listed, notice
 from vacetune.storage.files import visible_entries
 
+_PICTURE_SUFFIXES = IMAGE_SUFFIXES | ARRAY_SUFFIXES
+_LOSSLESS_SUFFIXES = ARRAY_SUFFIXES | {".png", ".bmp", ".tif", ".tiff"}
+Picture = Image.Image | np.ndarray
 
+
+@dataclass(frozen=True)
 class FrameSequence:
-    """Footage whose frames can be read as colours, or as the numbers that are stored."""
+    """Footage whose frames can be read as colours, as the numbers that are stored, or as opacity."""
 
-    def __init__(self, path: Path, fps: float, values: bool, ids: bool) -> None:
-        """`values` asks for a look at the stored numbers, which depth, ids and masks need. `fps` is for images."""
-        self.path, self._images, self._indexed = path, [], False
-        if path.is_dir():
-            self._images = [each for each in visible_entries(path) if each.suffix.lower() in IMAGE_SUFFIXES]
-            self._indexed = ids and _share_one_palette(self._images)
-            self.info = self._inspect_images(fps)
-        else:
-            self.info = inspect_video(path, "gray" if values else "rgb")
-        if self.info.cut_short:
-            raise UserError(f"{path} is cut short: it ends after {self.info.frames} frames. Copy it again.")
+    path: Path
+    form: Form
+    seek_points: SeekPoints = ()
 
-    def colours(self, indices: Sequence[int]) -> Iterator[np.ndarray]:
-        if self._images:
-            return (read_still(self._images[index])[0] for index in indices)
-        return read_frames(self.path, indices, "rgb", self.info.seek_points)
+    @classmethod
+    def at(cls, path: Path, holds_ids: bool = False) -> "FrameSequence":
+        suffix = path.suffix.lower()
+        if not path.is_dir():
+            if suffix in ARRAY_SUFFIXES:
+                return cls(path, "array")
+            if suffix not in IMAGE_SUFFIXES or suffix == ".gif":
+                return cls(path, "video")
+            if frame_count(path) > 1:
+                return cls(path, "video" if suffix == ".png" else "animation")
+        sequence = cls(path, "pictures")
+        return cls(path, "indexed") if holds_ids and _share_one_palette(sequence._files) else sequence
 
-    def values(self, indices: Sequence[int]) -> Iterator[np.ndarray]:
-        if self._images:
-            return (first_channel(self._stored(self._images[index])) for index in indices)
-        return read_frames(self.path, indices, "gray", self.info.seek_points)
-
-    def _inspect_images(self, fps: float) -> VideoInfo:
-        if not self._images:
+    def inspect(self, kind: Kind) -> VideoInfo:
+        """Read every frame, as `inspect_video` does. Footage that has no rate of its own has an `fps` of 0."""
+        if self.form == "video":
+            return inspect_video(self.path, kind)
+        if self.path.is_dir() and (others := sorted({*visible_entries(self.path)} - {*self._files})):
+            notice(f"holds files that are no images, and are left out: {listed(x.name for x in others)}.", self.path)
+        if not self._count:
             raise UserError(f"{self.path} holds no images. Give a video, or a folder of numbered images.")
-        first, peak, spread = self._stored(self._images[0]), 0, 0
-        for path in self._images:
-            pixels = self._stored(path)
+        first, peak, spread, thumbnails, opacities, milliseconds = None, 0, 0, [], set(), 0.0
+        for index, picture in enumerate(self._pictures(range(self._count))):
+            pixels = self._colours(picture) if kind == "rgb" else self._stored(picture)
+            first = pixels if first is None else first
             if pixels.shape[:2] != first.shape[:2] or pixels.dtype != first.dtype:
-                raise UserError(f"{path} differs from {self._images[0].name} in size or bit depth. Export them alike.")
-            peak, spread = max(peak, int(np.nan_to_num(pixels, posinf=0).max())), max(spread, channel_spread(pixels))
-        suffixes = {path.suffix.lower() for path in self._images}
+                where = self._files[index] if self.path.is_dir() else f"Frame {index} of {self.path}"
+                raise UserError(f"{where} differs from the first frame in size or bit depth. Export them alike.")
+            if kind != "rgb":
+                peak, spread = (
+                    max(peak, int(np.nan_to_num(pixels, posinf=0).max())),
+                    max(spread, channel_spread(pixels)),
+                )
+            thumbnails.append(first_channel(thumbnail(pixels)))
+            if isinstance(picture, Image.Image):
+                milliseconds += picture.info.get("duration", 0) * (self.form == "animation")
+                if kind == "alpha" and picture.has_transparency_data:
+                    opacities |= set(cv2.minMaxLoc(self._alpha(picture))[:2])
+        assert first is not None
+        if self._count > 1 and max(first.shape[:2]) > MAX_FRAME_SIDE:
+            raise UserError(
+                f"{self.path} has frames past the limit of {MAX_FRAME_SIDE} pixels a side. Scale them down."
+            )
+        suffixes = {path.suffix.lower() for path in self._files}
         return VideoInfo(
-            frames=len(self._images),
+            frames=self._count,
             size=Size(*first.shape[:2]),
-            fps=fps,
+            fps=1000 * self._count / milliseconds if milliseconds else 0,
             times=None,
             seek_points=(),
             encoding=" ".join(sorted(suffixes)),
-            keeps_values=suffixes <= {".png", ".bmp", ".tif", ".tiff"},
+            keeps_values=suffixes <= _LOSSLESS_SUFFIXES,
             deep=first.dtype != np.uint8,
             cut_short=False,
             peak=peak,
             spread=spread,
+            thumbnails=np.stack(thumbnails),
+            ends=np.stack([thumbnail(first), thumbnail(pixels)]),
+            form=self.form,
+            alpha_peak=int(max(opacities)) if len(opacities) > 1 else None,
         )
 
-    def _stored(self, path: Path) -> np.ndarray:
-        image = open_still(path)
-        as_it_is = self._indexed or image.mode in ("L", "F") or image.mode.startswith("I")
-        return np.asarray(image if as_it_is else image.convert("RGB"))
+    def read(self, indices: Sequence[int], kind: Kind) -> Iterator[np.ndarray]:
+        """The frames at `indices`, which may repeat but never go back. A single picture serves for every index."""
+        if self.form == "video":
+            return read_frames(self.path, indices, kind, self.seek_points)
+        pictures = self._pictures([0] * len(indices) if self._count == 1 else indices)
+        if kind == "gray":
+            return (first_channel(self._stored(picture)) for picture in pictures)
+        return map(self._colours if kind == "rgb" else self._alpha, pictures)
+
+    @cached_property
+    def _files(self) -> list[Path]:
+        if not self.path.is_dir():
+            return [self.path]
+        return [each for each in visible_entries(self.path) if each.suffix.lower() in _PICTURE_SUFFIXES]
+
+    @cached_property
+    def _array(self) -> np.ndarray:
+        return read_array_frames(self.path)
+
+    @cached_property
+    def _count(self) -> int:
+        if self.form == "array":
+            return len(self._array)
+        return frame_count(self.path) if self.form == "animation" else len(self._files)
+
+    def _pictures(self, indices: Sequence[int]) -> Iterator[Picture]:
+        if self.form == "array":
+            yield from (np.array(self._array[index]) for index in indices)
+        elif self.form == "animation":
+            yield from _frames_of_animation(self.path, indices)
+        else:
+            for index, repeats in groupby(indices):
+                picture = _open_picture(self._files[index])
+                yield from (picture for _ in repeats)
+
+    def _stored(self, picture: Picture) -> np.ndarray:
+        if isinstance(picture, np.ndarray):
+            return picture
+        as_it_is = self.form == "indexed" or picture.mode in ("L", "F") or picture.mode.startswith("I")
+        return np.asarray(picture if as_it_is else picture.convert("RGB"))
+
+    def _colours(self, picture: Picture) -> np.ndarray:
+        if isinstance(picture, Image.Image):
+            return colours_of(picture, self.path)[0]
+        if picture.dtype != np.uint8:
+            raise UserError(
+                f"{self.path} holds {picture.dtype} values, whose range as colours is unknown. Save images."
+            )
+        return cv2.cvtColor(picture, cv2.COLOR_GRAY2RGB)
+
+    @staticmethod
+    def _alpha(picture: Picture) -> np.ndarray:
+        assert isinstance(picture, Image.Image)
+        return np.asarray(picture.convert("RGBA").getchannel("A"))
+
+
+def as_one_clip(
+    infos: Mapping[str, VideoInfo], paths: Mapping[str, Path], held: Collection[str]
+) -> dict[str, VideoInfo]:
+    """The layers of one clip, with images given the others' rate. A still among the `held` layers lasts as they do."""
+    stills = {
+        name for name, info in infos.items() if info.form != "video" and info.frames == 1 and paths[name].is_file()
+    }
+    frames = next((info.frames for name, info in infos.items() if name not in stills), 1)
+    rate = next(((info.fps, info.times) for info in infos.values() if info.fps), (WAN_FPS, None))
+    timed = {name: info if info.fps else replace(info, fps=rate[0], times=rate[1]) for name, info in infos.items()}
+    return {
+        name: replace(info, frames=frames) if name in stills and name in held else info for name, info in timed.items()
+    }
+
+
+def _open_picture(path: Path) -> Picture:
+    if path.suffix.lower() not in ARRAY_SUFFIXES:
+        return open_still(path)
+    if len(frames := read_array_frames(path)) > 1:
+        raise UserError(
+            f"{path} holds {len(frames)} frames, but lies in a folder of single frames. Give just the file."
+        )
+    return np.array(frames[0])
+
+
+def _frames_of_animation(path: Path, indices: Sequence[int]) -> Iterator[Image.Image]:
+    open_still(path)  # refuses one that is too large
+    try:
+        with Image.open(path) as image:
+            for index in indices:
+                image.seek(index)
+                yield image.copy()
+    except (OSError, EOFError, SyntaxError, ValueError) as error:
+        raise UserError(f"{path} is damaged ({error}). Export or copy it again.") from None
 
 
 def _share_one_palette(paths: Sequence[Path]) -> bool:
     """Then the indices are ids, as annotation tools write them. An optimiser gives each image a palette of its own."""
-    palettes = {tuple(image.getpalette() or ()) if image.mode == "P" else () for image in map(open_still, paths)}
+    pictures = map(_open_picture, paths)
+    palettes = {tuple(each.getpalette() or ()) if getattr(each, "mode", "") == "P" else () for each in pictures}  # type: ignore[union-attr]
     return len(palettes) == 1 and () not in palettes

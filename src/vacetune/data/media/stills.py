@@ -15,6 +15,16 @@ MAX_STILL_PIXELS = 120_000_000
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
+def frame_count(path: Path) -> int:
+    """More than 1 for an animation or a stack. A file that can't be read counts 1, and is refused when it is opened."""
+    try:
+        with Image.open(path) as image:
+            # A phone's JPEG can carry a second picture, such as its gain map.
+            return 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
+        return 1
+
+
 def open_still(path: Path) -> Image.Image:
     """The whole image, upright, in its stored mode."""
     too_large = UserError(f"{path} is past the limit of {MAX_STILL_PIXELS // 10**6} megapixels. Scale it down.")
@@ -33,7 +43,11 @@ def open_still(path: Path) -> Image.Image:
 
 def read_still(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
     """H x W x 3 uint8 colours, and H x W opacity if the image has any."""
-    image = open_still(path)
+    return colours_of(open_still(path), path)
+
+
+def colours_of(image: Image.Image, path: Path) -> tuple[np.ndarray, np.ndarray | None]:
+    """As `read_still`, for an image of that file that is already open."""
     if image.mode == "F":
         raise UserError(f"{path} holds floating-point values, whose range is unknown. Save it with 8 or 16 bits.")
     if image.mode.startswith("I"):

@@ -16,6 +16,9 @@ from vacetune.errors import UserError
 from vacetune.settings import Mark, Settings, UserPath
 from vacetune.storage.files import read_text
 
+NEWEST_RULES = 2
+FIRST_RULES = "The run keeps that, as it began with it; a new run doesn't."
+
 
 class Source(Settings):
     """Lists clips, and reads the raw layers of chosen frames."""
@@ -28,6 +31,12 @@ class Source(Settings):
     val_fraction: Annotated[float, Field(ge=0, lt=1), Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN]
     on_error: Annotated[Literal["fail", "skip"], Mark.OPERATIONAL, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN]
     reference_frame: Annotated[Literal["first", "middle", "last", "random"] | None, Mark.NOT_IN_SCAN]
+    reading_rules: Literal[1, 2] | None = None  # None until it is settled
+
+    @property
+    def keeps_first_rules(self) -> bool:
+        """Whether files are read as the first release read them, so that a run of that release keeps its data."""
+        return self.reading_rules == 1
 
     @abstractmethod
     def find(self) -> list[Entry]:
@@ -48,7 +57,7 @@ class Source(Settings):
         found = self.find()
         if not found:
             raise UserError(f"data.root={self.root} holds no {self.looks_like}. Check the path and the `data` option.")
-        return _with_unique_ids(found)
+        return _with_unique_ids(found if self.keeps_first_rules else _with_own_episodes(found))
 
     def can_supply(self, control: Control | type[Control]) -> bool:
         return control.layers <= self.layers
@@ -86,6 +95,18 @@ class CaptionedSource(Source):
         if "caption.txt" in entry.files:
             return read_text(entry.files["caption.txt"]).strip()
         return (self.caption or "").strip()
+
+
+def _with_own_episodes(entries: list[Entry]) -> list[Entry]:
+    """Where an episode is just a clip's name, two files that differ only in their extensions don't share it."""
+    owners: dict[str, Path | None] = {}
+    apart = []
+    for entry in entries:
+        lead = next(iter(entry.files.values()), None)
+        if entry.episode == entry.id and lead and owners.setdefault(entry.id, lead) != lead:
+            entry = replace(entry, episode=f"{entry.id} ({lead.name})")
+        apart.append(entry)
+    return apart
 
 
 def _with_unique_ids(entries: list[Entry]) -> list[Entry]:

@@ -4,13 +4,15 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from vacetune.data.media.inspection import VideoInfo
 from vacetune.data.media.stills import IMAGE_SUFFIXES, read_still
-from vacetune.data.media.video import VIDEO_SUFFIXES, VideoInfo
+from vacetune.data.media.video import VIDEO_SUFFIXES
 from vacetune.data.sources.base import Source, side_by_side
 from vacetune.data.sources.streams import clip_of_streams, inspect_streams, read_stream
 from vacetune.data.types import Clip, Entry, Layers
 from vacetune.errors import Faults, UserError
-from vacetune.storage.files import files_by_name, folders_under, read_json, read_text, require_version
+from vacetune.notices import listed, notice
+from vacetune.storage.files import files_by_name, folders_under, read_json, read_text, require_version, visible_entries
 
 BUNDLE_VERSION = 1
 CONTROL_FILES = {"depth": "control_depth.mkv", "seg": "control_seg.mkv", "normal": "control_normal.mp4"}
@@ -42,8 +44,17 @@ class Bundles(Source):
             elif folder == self.root and (named or "sample.json" in files_by_name(folder)):
                 episode = folder
             else:
+                if (folder / "sample.json").exists():
+                    notice(
+                        "has a sample.json, but is left out, because it is not an <episode>/vace/window_* folder.",
+                        folder,
+                    )
                 continue
-            entries.append(Entry(self.id_of(folder), self.id_of(episode), files_by_name(folder), {"in": str(folder)}))
+            found = {
+                path.name.lower(): path
+                for path in sorted(visible_entries(folder), key=lambda path: path.name.islower())
+            }
+            entries.append(Entry(self.id_of(folder), self.id_of(episode), found, {"in": str(folder)}))
         # A name that was set and matches nothing is a typo, not an absent file.
         for key in ("mask_name", "reference_name"):
             if entries and getattr(self, key) and not any(self._matches(entry, key) for entry in entries):
@@ -60,9 +71,7 @@ class Bundles(Source):
             with faults.collect():
                 if path := self._file(entry, key, VIDEO_SUFFIXES, required=layer in layers):
                     files[layer] = path
-        files |= {
-            layer: entry.files.get(name, folder / name) for layer, name in CONTROL_FILES.items() if layer in layers
-        }
+        files |= {layer: _control_file(entry, name) for layer, name in CONTROL_FILES.items() if layer in layers}
         with faults.collect():
             if path := self._file(entry, "caption_name", frozenset({".txt"}), required=True):
                 caption = read_text(path).strip()
@@ -74,7 +83,8 @@ class Bundles(Source):
         for layer, info in videos.items():
             faults.messages += [f"{files[layer]} {fault}" for fault in self._faults(layer, info, frames)]
         faults.raise_any()
-        return [clip_of_streams(entry, files, videos, caption, references)]
+        self._name_unused(entry, {*files.values(), *references})
+        return [clip_of_streams(entry, files, videos, caption, references, self.keeps_first_rules)]
 
     def read(self, clip: Clip, layers: frozenset[str], indices: Sequence[int]) -> Iterator[Layers]:
         return side_by_side({layer: read_stream(clip, layer, indices) for layer in layers}, len(indices))
@@ -84,8 +94,22 @@ class Bundles(Source):
         return (name, f"{name}.*") if name else _USUAL_NAMES[key]
 
     def _matches(self, entry: Entry, key: str) -> list[Path]:
+        """The files of that name, or else a folder of frames with it."""
         patterns = [pattern.lower() for pattern in self._patterns(key)]
-        return [path for name, path in entry.files.items() if any(fnmatchcase(name, each) for each in patterns)]
+        files = [path for name, path in entry.files.items() if any(fnmatchcase(name, each) for each in patterns)]
+        if files or key not in ("target_name", "mask_name") or (self.keeps_first_rules and key == "mask_name"):
+            return [path for path in files if not path.is_dir()] or files
+        return [path for name, path in entry.files.items() if f"{name}.*" in patterns and path.is_dir()]
+
+    def _name_unused(self, entry: Entry, used: set[Path]) -> None:
+        """A control that this run doesn't need is no surprise, but any other file may be a misnamed one."""
+        known = {*used, *self._matches(entry, "caption_name"), entry.files.get("sample.json")}
+        known |= {_control_file(entry, name) for name in CONTROL_FILES.values()}
+        if unused := [path.name for path in entry.files.values() if path not in known]:
+            notice(
+                f"has files that are not used: {listed(unused)}. "
+                "If one is its mask or plate, set data.mask_name or data.reference_name."
+            )
 
     def _file(self, entry: Entry, key: str, suffixes: frozenset[str], required: bool) -> Path | None:
         matches = self._matches(entry, key)
@@ -110,6 +134,13 @@ class Bundles(Source):
         elif layer == "seg" and info.peak > self.max_seg_id:
             advice = "Raise it before training, or export fewer ids."
             yield f"holds id {info.peak}, above data.max_seg_id={self.max_seg_id}. {advice}"
+
+
+def _control_file(entry: Entry, name: str) -> Path:
+    """The usual file, or else the only other file or folder of its stem, such as a still or a folder of frames."""
+    stem = name.partition(".")[0]
+    others = [path for other, path in entry.files.items() if other.partition(".")[0] == stem]
+    return entry.files.get(name) or (others[0] if len(others) == 1 else Path(entry.details["in"], name))
 
 
 def _frame_count(path: Path) -> int:

@@ -8,11 +8,13 @@ from pathlib import Path
 import numpy as np
 from pydantic import PositiveInt
 
-from vacetune.data.media.stills import IMAGE_SUFFIXES, read_still
+from vacetune.console import counted
+from vacetune.data.media.stills import read_still
 from vacetune.data.sources.base import CaptionedSource
 from vacetune.data.sources.capture_labels import FrameLabels, label_files, read_label, read_labels
 from vacetune.data.types import WAN_FPS, Clip, Entry, Layers, Size
 from vacetune.errors import Faults, UserError
+from vacetune.notices import notice
 from vacetune.storage.files import files_by_name, folders_under, visible_entries
 
 
@@ -30,11 +32,10 @@ class Captures(CaptionedSource):
         entries = []
         for run in folders_under(self.root) if self.root.is_dir() else ():
             if labels := label_files(run / self.labels_dir):
-                images = [path for folder in folders_under(run) for path in visible_entries(folder)]
+                # Any file may be an image that a label names, whatever its extension.
+                others = {path for folder in folders_under(run) for path in visible_entries(folder) if path.is_file()}
                 files = {f"label {path.name}": path for path in labels}
-                files |= {
-                    f"image {path.relative_to(run)}": path for path in images if path.suffix.lower() in IMAGE_SUFFIXES
-                }
+                files |= {f"image {path.relative_to(run)}": path for path in sorted(others.difference(labels))}
                 files |= {name: path for name, path in files_by_name(run).items() if name == "caption.txt"}
                 entries.append(Entry(self.id_of(run), self.id_of(run), files, {"run": os.path.normpath(run)}))
         return entries
@@ -71,6 +72,8 @@ class Captures(CaptionedSource):
         if len(stalled := np.flatnonzero(np.diff(times) <= 0)):
             faults.add(f"{frames[stalled[0] + 1][0]} has a sim_time no later than the frame before. Mend the times.")
         faults.raise_any()
+        if unboxed := sum(not (label.bbox_norm or label.bbox_px) for _, frame in frames for label in frame.labels):
+            notice(f"has {counted(unboxed, 'label')} with neither bbox_norm nor bbox_px, which the control leaves out.")
         assert size is not None
         fps = round((len(times) - 1) / times[-1], 6) if len(times) > 1 else WAN_FPS
         even = np.abs(times * fps - np.arange(len(times))).max() < 0.25

@@ -1,15 +1,15 @@
 """The two stored forms of a Cosmos/GEN3C scene: a folder, and a `.pt` file."""
 
-import math
 import pickle
 import zipfile
-import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from vacetune.data.media.video import inspect_video, read_frames
+from vacetune.data.media.arrays import read_npz_array, require_small
+from vacetune.data.media.inspection import inspect_video
+from vacetune.data.media.video import read_frames
 from vacetune.data.types import MAX_FRAME_SIDE
 from vacetune.errors import UserError
 from vacetune.storage.files import files_by_name
@@ -17,7 +17,6 @@ from vacetune.storage.files import files_by_name
 if TYPE_CHECKING:
     from torch import Tensor
 
-MAX_ARRAY_BYTES = 4 * 2**30
 SCENE_FILES = ("rgb.mp4", "depth.npz", "mask.npz", "camera.npz")
 
 
@@ -56,7 +55,9 @@ def read_scene(path: str | Path) -> Scene:
 
 
 def read_geometry(files: dict[str, Path]) -> Geometry:
-    depth = _read_array(files["depth.npz"], "depth")
+    if missing := [files[name] for name in SCENE_FILES[1:] if not files[name].exists()]:
+        raise UserError(f"{missing[0]} is missing. A scene folder needs {', '.join(SCENE_FILES)}.")
+    depth = read_npz_array(files["depth.npz"], "depth")
     if depth.ndim != 3 or not depth.size or max(depth.shape[1:]) > MAX_FRAME_SIDE:
         raise UserError(
             f"{files['depth.npz']} has shape {depth.shape}. It must be T x H x W, at most {MAX_FRAME_SIDE} a side."
@@ -67,7 +68,7 @@ def read_geometry(files: dict[str, Path]) -> Geometry:
         ("camera", "w2c", (4, 4)),
         ("camera", "intrinsics", (3, 3)),
     ):
-        others.append(_read_array(files[f"{file}.npz"], name))
+        others.append(read_npz_array(files[f"{file}.npz"], name))
         require_shape(files[f"{file}.npz"], name, others[-1].shape, (len(depth), *shape))
     return Geometry(depth, *others)
 
@@ -76,7 +77,7 @@ def read_pt(path: Path) -> Scene:
     """Mapped from the file, in the stored dtypes."""
     import torch
 
-    _require_small(path, _unpacked_bytes(path) // len(Scene._fields))
+    require_small(path, _unpacked_bytes(path) // len(Scene._fields))
     try:
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, ValueError, IndexError, KeyError):
@@ -93,7 +94,7 @@ def read_pt(path: Path) -> Scene:
     for name, tensor, shape in zip(
         Scene._fields, scene, ((3, *size), (1, *size), (1, *size), (4, 4), (3, 3)), strict=True
     ):
-        _require_small(path, tensor.numel() * tensor.element_size())
+        require_small(path, tensor.numel() * tensor.element_size())
         require_shape(path, name, tuple(tensor.shape), (frames, *shape))
     return scene
 
@@ -105,13 +106,6 @@ def require_shape(path: Path, name: str, found: tuple[int, ...], expected: tuple
         )
 
 
-def _require_small(path: Path, size: int) -> None:
-    if size > MAX_ARRAY_BYTES:
-        raise UserError(
-            f"{path} holds an array past the limit of {MAX_ARRAY_BYTES >> 30} GiB. Cut the scene into shorter ones."
-        )
-
-
 def _unpacked_bytes(path: Path) -> int:
     try:
         with zipfile.ZipFile(path) as archive:
@@ -120,25 +114,3 @@ def _unpacked_bytes(path: Path) -> int:
         return path.stat().st_size
     except OSError as error:
         raise UserError(f"{path} can't be read: {error.strerror}. Check the path.") from None
-
-
-def _read_array(path: Path, name: str) -> np.ndarray:
-    """One array of an `.npz` file, with no unpickling, and refused unread if it is too large."""
-    try:
-        with zipfile.ZipFile(path) as archive, archive.open(f"{name}.npy") as member:
-            # The header alone tells the size, before anything is allocated.
-            old = np.lib.format.read_magic(member) == (1, 0)
-            shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(
-                member
-            )
-            _require_small(path, math.prod(shape) * dtype.itemsize)
-            if dtype.kind not in "biuf":
-                raise UserError(f"{path} holds `{name}` as {dtype}, not as numbers. Save it as a plain array.")
-            member.seek(0)
-            return np.lib.format.read_array(member, allow_pickle=False)
-    except FileNotFoundError:
-        raise UserError(f"{path} is missing. A scene folder needs {', '.join(SCENE_FILES)}.") from None
-    except KeyError:
-        raise UserError(f"{path} has no array named `{name}`. Save it with np.savez(path, {name}=...).") from None
-    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError) as error:
-        raise UserError(f"{path} is not a whole .npz file ({error}). Export or copy it again.") from None

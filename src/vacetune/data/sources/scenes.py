@@ -7,12 +7,20 @@ from pathlib import Path
 import numpy as np
 from pydantic import PositiveFloat
 
-from vacetune.data.geometry import PointCloud, depth_range, inverse_depth_bytes, normals_from_depth, valid_or_nan
-from vacetune.data.sources.base import CaptionedSource
+from vacetune.data.geometry import (
+    PointCloud,
+    depth_range,
+    full_depth_range,
+    inverse_depth_bytes,
+    normals_from_depth,
+    valid_or_nan,
+)
+from vacetune.data.sources.base import FIRST_RULES, CaptionedSource
 from vacetune.data.sources.scene_files import SCENE_FILES, Geometry, read_geometry, read_pt, require_shape
 from vacetune.data.sources.streams import clip_of_streams, inspect_streams, read_stream
 from vacetune.data.types import Clip, Entry, Layers, Size
 from vacetune.errors import Faults, UserError
+from vacetune.notices import notice
 from vacetune.storage.files import files_by_name, folders_under
 
 
@@ -31,6 +39,8 @@ class Scenes(CaptionedSource):
             caption = {"caption.txt": beside["caption.txt"]} if "caption.txt" in beside else {}
             if self.root.is_dir() and any(name in beside for name in SCENE_FILES):
                 files = {name: beside.get(name, folder / name) for name in SCENE_FILES}
+                if "rgb.mp4" not in beside and (folder / "rgb").is_dir():
+                    files["rgb.mp4"] = folder / "rgb"
                 entries.append(Entry(self.id_of(folder), self.id_of(folder), files | caption))
                 continue
             for path in beside.values():
@@ -42,7 +52,7 @@ class Scenes(CaptionedSource):
     def inspect(self, entry: Entry, layers: frozenset[str]) -> list[Clip]:
         files = {role: path for role, path in entry.files.items() if role not in ("caption.txt", "rgb.mp4")}
         depth, mask, w2c, intrinsics = _geometry(files)
-        ends = depth_range(valid_or_nan(frame, valid > 0.5) for frame, valid in zip(depth, mask, strict=True))
+        ends = self._depth_range(depth, mask)
         if ends is None:
             raise UserError(
                 f"{files.get('depth.npz') or files['pt']} has no valid depth. Its mask must be true where depth is."
@@ -63,6 +73,7 @@ class Scenes(CaptionedSource):
             videos = inspect_streams(video, faults := Faults())
             faults.raise_any()
             clip = clip_of_streams(entry, files | video, videos, caption, ())
+            clip = clip if videos["target"].form == "video" else replace(clip, fps=self.fps)
             require_shape(video["target"], "frames", (clip.frames, *clip.size), depth.shape)
         derived = layers & {"depth", "normal"} | ({"kept", "vace_mask"} if "kept" in layers else set())
         return [replace(clip, layers=clip.layers | derived, details={**clip.details, "depth_range": ends})]
@@ -80,6 +91,20 @@ class Scenes(CaptionedSource):
                 cloud = cloud or PointCloud(frame["target"], depth, scene.w2c[index], scene.intrinsics[index])
                 frame["kept"], frame["vace_mask"] = cloud.seen_from(scene.w2c[index], scene.intrinsics[index])
             yield frame
+
+    def _depth_range(self, depth: np.ndarray, mask: np.ndarray) -> tuple[float, float] | None:
+        def frames() -> Iterator[np.ndarray]:
+            return (valid_or_nan(frame, valid > 0.5) for frame, valid in zip(depth, mask, strict=True))
+
+        robust = depth_range(frames())
+        if robust and robust[1] < 1.01 * robust[0]:
+            notice("has depth that is nearly flat, so there is little to follow. Check its export.")
+        if not self.keeps_first_rules:
+            return robust
+        full = full_depth_range(frames())
+        if robust and full and robust[0] > 1.25 * full[0]:
+            notice(f"has its depth scaled by a few stray pixels, which darken the rest. {FIRST_RULES}")
+        return full
 
 
 def _geometry(files: dict[str, Path]) -> Geometry:

@@ -1,14 +1,20 @@
-"""Clips whose layers are each a video file."""
+"""Clips whose layers are each a file or a folder of frames."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from vacetune.data.media.video import Kind, VideoInfo, disagreements, inspect_video, read_frames
-from vacetune.data.sources.base import binary_mask
+from vacetune.data import symptoms
+from vacetune.data.media.frame_sequence import FrameSequence, as_one_clip
+from vacetune.data.media.inspection import VideoInfo, disagreements
+from vacetune.data.media.stills import IMAGE_SUFFIXES
+from vacetune.data.media.video import Kind
+from vacetune.data.sources.base import FIRST_RULES, binary_mask
 from vacetune.data.types import Clip, Entry
 from vacetune.errors import Faults
+from vacetune.notices import notice
 
 _MASKS = ("fg_mask", "vace_mask")
 
@@ -17,16 +23,20 @@ def _kind(layer: str) -> Kind:
     return "gray" if layer in ("depth", "seg", *_MASKS) else "rgb"
 
 
-def inspect_streams(files: Mapping[str, Path], faults: Faults, known_frames: int | None = None) -> dict[str, VideoInfo]:
-    """The videos that decode. What is wrong with any of them, or between them, goes to `faults`."""
+def inspect_streams(
+    files: Mapping[str, Path], faults: Faults, known_frames: int | None = None, first_rules: bool = False
+) -> dict[str, VideoInfo]:
+    """The layers that can be read, by name. What is wrong with any of them, or between them, goes to `faults`."""
+    # The first rules gave photos to FFmpeg, whose JPEG decoder rounds in its own way.
+    as_videos = first_rules and all(path.suffix.lower() in IMAGE_SUFFIXES for path in files.values())
     videos = {}
     for layer, path in files.items():
         with faults.collect():
-            videos[layer] = info = inspect_video(path, _kind(layer))
-            if info.cut_short and known_frames is None:
-                faults.add(
-                    f"{path} is cut short: it ends after {info.frames} frames, before its stated end. Copy it again."
-                )
+            sequence = FrameSequence(path, "video") if as_videos else FrameSequence.at(path, holds_ids=layer == "seg")
+            videos[layer] = info = sequence.inspect("alpha" if layer in _MASKS else _kind(layer))
+            if info.cut_short and known_frames != info.frames:
+                faults.add(f"{path} is damaged: it is cut short after {info.frames} frames. Copy it again.")
+    videos = as_one_clip(videos, files, held=set(videos) - {"target"})
     # A video of the wrong length has a fault of its own, and is no measure for the others.
     if comparable := {files[layer]: info for layer, info in videos.items() if known_frames in (None, info.frames)}:
         faults.messages += disagreements(comparable)
@@ -34,9 +44,16 @@ def inspect_streams(files: Mapping[str, Path], faults: Faults, known_frames: int
 
 
 def clip_of_streams(
-    entry: Entry, files: Mapping[str, Path], videos: Mapping[str, VideoInfo], caption: str, references: Sequence[Path]
+    entry: Entry,
+    files: Mapping[str, Path],
+    videos: Mapping[str, VideoInfo],
+    caption: str,
+    references: Sequence[Path],
+    first_rules: bool = False,
 ) -> Clip:
     """A clip whose layers are these checked videos. The first gives its length, size and rate."""
+    for text in _symptoms(videos):
+        notice(text)
     lead = next(iter(videos.values()))
     return Clip(
         id=entry.id,
@@ -49,11 +66,42 @@ def clip_of_streams(
         caption=caption,
         references=tuple(references),
         times=lead.times,
-        details={layer: {"peak": info.peak} for layer, info in videos.items()},
-        seek_hints={layer: [list(each) for each in info.seek_points] for layer, info in videos.items()},
+        details={layer: _how_to_read(info, first_rules) for layer, info in videos.items()},
+        seek_hints={
+            layer: [list(each) for each in info.seek_points] for layer, info in videos.items() if info.form == "video"
+        },
     )
 
 
 def read_stream(clip: Clip, layer: str, indices: Sequence[int]) -> Iterator[np.ndarray]:
-    for frame in read_frames(clip.files[layer], indices, _kind(layer), clip.seek_hints[layer]):
-        yield binary_mask(frame, clip.details[layer]["peak"]) if layer in _MASKS else frame.astype(np.uint8, copy=False)
+    how = clip.details[layer]
+    sequence = FrameSequence(clip.files[layer], how.get("form", "video"), clip.seek_hints.get(layer, ()))
+    for frame in sequence.read(indices, "alpha" if how.get("alpha") else _kind(layer)):
+        yield binary_mask(frame, how["peak"]) if layer in _MASKS else frame.astype(np.uint8, copy=False)
+
+
+def _how_to_read(info: VideoInfo, first_rules: bool) -> dict[str, Any]:
+    """It is part of the clip's digest, so a plain video's must stay as it is."""
+    how: dict[str, Any] = {"peak": info.peak} | ({} if info.form == "video" else {"form": info.form})
+    if info.alpha_peak and first_rules:
+        notice(f"has a mask whose matte is in its alpha, which is ignored. {FIRST_RULES}")
+    elif info.alpha_peak:
+        how |= {"peak": info.alpha_peak, "alpha": True}
+    return how
+
+
+def _symptoms(videos: Mapping[str, VideoInfo]) -> Iterator[str]:
+    for layer, info in videos.items():
+        yield from symptoms.timing_symptoms(info, f"its {layer} video" if layer != "given" else "its control video")
+    target, given, depth, mask = (videos.get(layer) for layer in ("target", "given", "depth", "fg_mask"))
+    if target:
+        yield from symptoms.video_symptoms(target)
+    if "vace_mask" not in videos and target and given and symptoms.look_the_same(target.ends, given.ends):
+        yield symptoms.CONTROL_IS_TARGET
+    # Only depth is smooth enough for a sparse grid to speak for it. `check` looks at every pixel of any control.
+    if depth and symptoms.is_flat(depth.thumbnails):
+        yield symptoms.FLAT_CONTROL
+    if depth and (marked := mask or videos.get("seg")) and not marked.alpha_peak:
+        foreground = marked.thumbnails > (127 if mask and mask.peak > 1 else 0)
+        if symptoms.foreground_is_behind(depth.thumbnails, foreground):
+            yield "has depth whose foreground lies behind its background. Near must be bright, so it may be inverted."

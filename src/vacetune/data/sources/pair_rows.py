@@ -1,0 +1,109 @@
+"""From the rows of a metadata file to entries: their files, ids, episodes and prompts."""
+
+import ast
+import os
+import re
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from vacetune.data.sources.base import FIRST_RULES
+from vacetune.data.sources.metadata import Row, read_metadata
+from vacetune.data.sources.typed_paths import PathFinder
+from vacetune.data.types import Entry
+from vacetune.errors import UserError
+from vacetune.notices import notice
+
+LAYER_COLUMNS = {"target": "video", "given": "vace_video", "vace_mask": "vace_video_mask", "fg_mask": "fg_mask"}
+
+
+def entries_of(table: Path, root: Path, first_rules: bool) -> list[Entry]:
+    rows, finder = read_metadata(table, first_rules), PathFinder(table.parent)
+    files = [_files(place, row, finder) for place, row in rows]
+    leads = [each.get("target") or each.get("given") for each in files]
+    ids = _ids(filter(None, leads), table.parent, root)
+    entries = []
+    for (place, row), paths, lead in zip(rows, files, leads, strict=True):
+        id = ids[lead] if lead else "row"
+        details = {"place": place, "prompt": _prompt(place, row.get("prompt", ""), first_rules)}
+        entry = Entry(id, _episode(row["episode"]) if "episode" in row else id, paths, details)
+        entries.append(_as_first_read(entry, row, table.parent) if first_rules else entry)
+    return entries
+
+
+def _names(place: str, row: Row, finder: PathFinder) -> dict[str, str]:
+    names = {layer: row[column] for layer, column in LAYER_COLUMNS.items() if column in row}
+    names |= {f"reference {n}": name for n, name in enumerate(_listed(row.get("vace_reference_image", []), finder))}
+    if not all(isinstance(name, str) and "\0" not in name for name in names.values()):
+        raise UserError(f"{place} has a file name that is not text. Only vace_reference_image may be a list.")
+    return names
+
+
+def _files(place: str, row: Row, finder: PathFinder) -> dict[str, Path]:
+    return {role: finder.find(name) for role, name in _names(place, row, finder).items()}
+
+
+def _listed(cell: object, finder: PathFinder) -> list[object]:
+    """In a CSV cell, a list is written as JSON or as Python prints it, or is typed with Windows' single backslashes."""
+    if not (isinstance(cell, str) and cell.startswith("[") and cell.endswith("]")):
+        return cell if isinstance(cell, list) else [cell]
+    readings = []
+    for text in (cell, cell.replace("\\", "/")):
+        with suppress(ValueError, SyntaxError, RecursionError), warnings.catch_warnings(action="ignore"):
+            readings.append(ast.literal_eval(text))
+    readings = [each for each in readings if isinstance(each, list)]
+    whole = (each for each in readings if all(finder.find(str(name)).exists() for name in each))
+    return next(whole, readings[-1] if readings else [cell])
+
+
+def _ids(leads: Iterable[Path], folder: Path, root: Path) -> dict[Path, str]:
+    """Each file's path under the metadata's folder or the root, or else under the common parent of all such files."""
+    bases = [
+        base
+        for each in (folder, root)
+        if each.is_dir()
+        for base in (Path(os.path.normpath(each)), each, each.resolve())
+    ]
+    homes = {lead: next((base for base in bases if base in lead.parents), None) for lead in leads}
+    outside = [lead.parent for lead, home in homes.items() if home is None]
+    common = Path(os.path.commonpath(outside)) if outside else folder
+    return {lead: _without_extension(lead, home or common) for lead, home in homes.items()}
+
+
+def _without_extension(path: Path, base: Path) -> str:
+    name = path.relative_to(base)
+    return (name if path.is_dir() else name.with_suffix("")).as_posix()
+
+
+def _episode(cell: object) -> str:
+    """A spreadsheet or pandas turns 1 into 1.0 wherever a column has an empty cell."""
+    return re.sub(r"^(-?\d+)\.0$", r"\1", str(cell))
+
+
+def _prompt(place: str, cell: object, first_rules: bool) -> str:
+    if not isinstance(cell, list | dict):
+        return str(cell)
+    if first_rules:
+        notice(f"has a list for a prompt, which is used with its brackets. {FIRST_RULES}", place)
+        return str(cell)
+    if isinstance(cell, list) and len(cell) == 1 and isinstance(cell[0], str):
+        return cell[0].strip()
+    raise UserError(f"{place} has several values for its prompt. Keep one, or give each a row of its own.")
+
+
+def _as_first_read(entry: Entry, row: Row, folder: Path) -> Entry:
+    """The files, id and episode that the first release gave a row, wherever it could read that row at all."""
+    place, folder = entry.details["place"], Path(os.path.normpath(folder))
+    names = _names(place, row, PathFinder(folder))
+    files = {role: Path(os.path.normpath(folder / name.replace("\\", "/"))) for role, name in names.items()}
+    files = {role: path if path.exists() else entry.files[role] for role, path in files.items()}
+    if not (lead := files.get("target") or files.get("given")):
+        return entry
+    id = _without_extension(lead, folder) if folder in lead.parents else Path(lead.resolve().name).stem
+    first = Entry(id, str(row.get("episode", id)), files, entry.details)
+    if (first.id, first.episode) != (entry.id, entry.episode):
+        notice(f"has an id or an episode that may be mixed up with another's. {FIRST_RULES}", place)
+    if any(path.resolve() != entry.files[role].resolve() for role, path in files.items()):
+        notice(f"names a file through `..` and a link, and gets another than a shell would. {FIRST_RULES}", place)
+    return first
