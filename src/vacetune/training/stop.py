@@ -17,10 +17,13 @@ class StopSignals:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._received: list[int] = []
+        self._was_interrupted = False
         self._handlers: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
-        self._handlers = {number: signal.signal(number, self._note) for number in _SIGNALS}
+        # `nohup` ignores SIGHUP so that the run outlives its terminal.
+        hangup = () if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else (signal.SIGHUP,)
+        self._handlers = {number: signal.signal(number, self._note) for number in (*_SIGNALS, *hangup)}
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -42,6 +45,8 @@ class StopSignals:
         raise Stopped(number, step)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and number in self._received:
-            raise KeyboardInterrupt
+        if number == signal.SIGINT:
+            if self._was_interrupted:
+                raise KeyboardInterrupt
+            self._was_interrupted = True
         self._received.append(number)
