@@ -11,7 +11,7 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.support import mini
-from tests.support.cli import ROOT, adapter, column, record, run_in, vacetune
+from tests.support.cli import ROOT, adapter, column, inputs, record, run_in, vacetune
 from vacetune.data import control
 from vacetune.data.media import inspection
 from vacetune.storage import migrations
@@ -31,10 +31,19 @@ def stored():
         shutil.copytree("tiny", folder, dirs_exist_ok=True)
 
 
+def plates_of(name):
+    opened = inputs(f"resume=runs/{name}")
+    return [opened.dataset[opened.dataset.plain_recipe(clip)] for clip in opened.clips]
+
+
 def assert_goes_on_as_its_release_did(name):
     vacetune("train", f"resume=runs/{name}", "trainer.steps=4")
     expected = [json.loads(line) for line in Path(f"continued/{name}.jsonl").read_text().splitlines()]
-    for score in ("train/loss", "train/grad_norm", "val/loss"):
+    scores = ["train/loss", "train/grad_norm", "val/loss_foreground", "val/loss_background"]
+    # The first release counted reference frames in val/loss, so it is the same only where there are none.
+    if not any(plates.references for plates in plates_of(name)):
+        scores.append("val/loss")
+    for score in scores:
         assert column(f"runs/{name}", score) == pytest.approx([row[score] for row in expected if score in row], 1e-3)
 
 

@@ -25,17 +25,25 @@ class SweepSummary(Callback):
 
 def _summarise(jobs: Mapping[Path, Sequence[str]]) -> None:
     """`jobs` gives the overrides of the job in each folder. Exits with 1 if one of them failed."""
+    from vacetune.evaluation.score_sets import LOSS_SET
     from vacetune.runs.folder import RunFolder
 
     runs = map(RunFolder, jobs)
     results = {run.path: run.read_record().result if run.has_record else None for run in runs}
     losses = {folder: result.val_loss if result else None for folder, result in results.items()}
     common = set.intersection(*map(set, jobs.values())) if len(jobs) > 1 else set()
+    scored = {folder: [row for row in RunFolder(folder).metrics.rows() if "val/loss" in row] for folder in jobs}
     rows = []
     for folder in sorted(jobs, key=lambda folder: (losses[folder] or math.inf, str(folder))):
-        loss = f"{losses[folder]:.5f}" if losses[folder] else "not scored" if results[folder] else "failed"
+        missing = "failed" if not results[folder] else "not finite" if scored[folder] else "not scored"
+        loss = f"{losses[folder]:.5f}" if losses[folder] else missing
         rows.append((loss, " ".join(override for override in jobs[folder] if override not in common), folder))
     console.say("\nThe sweep, best first:", "bold")
     console.table(["held-out loss", "settings", "folder"], rows)
+    if len({scored[folder][-1].get(LOSS_SET) for folder in jobs if losses[folder] and scored[folder]}) > 1:
+        console.warn(
+            "These runs were scored on different clips, frames or noise levels, so their losses can't be compared. "
+            "`vacetune compare runs=[A,B]` scores runs on the same ones."
+        )
     if not all(results.values()):
         sys.exit(1)

@@ -1,6 +1,7 @@
 """The page that shows what a run learned."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from vacetune.evaluation.metrics import MEANINGS
+from vacetune.evaluation.score_sets import comparable_rows
 from vacetune.pages import write_report
 
 Rows = Sequence[Mapping[str, Any]]
@@ -15,7 +17,11 @@ MAX_POINTS = 200
 
 
 def first_and_last(rows: Rows) -> dict[str, tuple[float, float]]:
-    series = {name: [row[f"val/{name}"] for row in rows if row.get(f"val/{name}") is not None] for name in MEANINGS}
+    """Of each score, among the rows that can be compared with its last. The file's null is NaN again."""
+    series = {
+        name: [math.nan if row[key] is None else row[key] for row in comparable_rows(rows, key)]
+        for name, key in ((name, f"val/{name}") for name in MEANINGS)
+    }
     return {name: (values[0], values[-1]) for name, values in series.items() if values}
 
 
@@ -66,7 +72,8 @@ def _curves(rows: Rows) -> list[dict[str, Any]]:
         "train/lr",
         "perf/step_seconds",
     ]:
-        points = np.array([(row["step"], row[name]) for row in rows if row.get(name) is not None], float)
+        shown = comparable_rows(rows, name)
+        points = np.array([(row["step"], row[name]) for row in shown if row[name] is not None], float)
         if len(points) > 1:
             first, last = int(points[0, 0]), int(points[-1, 0])
             points = np.array([part.mean(axis=0) for part in np.array_split(points, min(len(points), MAX_POINTS))])

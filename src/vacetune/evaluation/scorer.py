@@ -25,7 +25,6 @@ from vacetune.wan.sampling import Condition, generate
 from vacetune.wan.settings import ModelConfig, SamplingConfig
 
 _BANDS = ("loss_high_noise", "loss_mid_noise", "loss_low_noise")
-_VIDEO_LOSS = "loss without the reference frames"
 MIN_PANEL_WIDTH, MAX_PANEL_WIDTH = 288, 832
 
 
@@ -66,10 +65,8 @@ class Scorer:
         clips = {id: found[id, ""] for id, name, _ in work if not name}
         for id, name, _ in work:
             if name:
-                # A swapped reference is also another frame to denoise, which says nothing of its use.
-                loss = _VIDEO_LOSS if name == "control_gain_reference" else "loss"
-                clips[id][name] = found[id, name][loss] - clips[id][loss]
-        return {id: {name: value for name, value in each.items() if name != _VIDEO_LOSS} for id, each in clips.items()}
+                clips[id][name] = found[id, name]["loss"] - clips[id]["loss"]
+        return clips
 
     def samples(
         self, denoiser_of: Callable[[ModelConfig], Denoiser], recipes: Sequence[Recipe], folder: Path
@@ -110,10 +107,10 @@ class Scorer:
             by_batch.append(squared_errors(denoiser, batch.to(self.ranks.device)).cpu())
             on_pass("")
         errors = torch.cat(by_batch)
-        by_timestep = weighted_mean(errors, latents.loss_weights(1.0))
+        # A reference frame is nearly free to denoise, so counting it would favour the run with more of them.
+        by_timestep = weighted_mean(errors, torch.add(*latents.regions()))
         scores, bands = {"loss": by_timestep.mean()}, torch.tensor(timestep_indices) * len(_BANDS) // 1000
         scores |= {name: by_timestep[bands == band].mean() for band, name in enumerate(_BANDS) if band in bands}
-        scores[_VIDEO_LOSS] = weighted_mean(errors, torch.add(*latents.regions())).mean()
         if latents.foreground is not None:
             regions = zip(("loss_foreground", "loss_background"), latents.regions(), strict=True)
             scores |= {name: weighted_mean(errors, region).mean() for name, region in regions if region.any()}

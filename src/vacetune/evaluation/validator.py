@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from vacetune.evaluation.cases import ValidationCase
 from vacetune.evaluation.metrics import Scores, means
+from vacetune.evaluation.score_sets import LOSS_SET, SAMPLE_SET, set_id, target_digest
 from vacetune.evaluation.scorer import Scorer
 from vacetune.evaluation.settings import ValidationConfig
 from vacetune.wan.denoiser import Denoiser
@@ -23,6 +25,10 @@ class Validator:
     samples_dir_of: Callable[[int], Path]  # by step
     last_step: int
 
+    @cached_property
+    def _targets(self) -> list[str]:
+        return sorted(target_digest(case.recipe.clip) for case in self.cases)
+
     def is_due(self, step: int) -> bool:
         return self.config.is_due(step, self.last_step)
 
@@ -30,6 +36,8 @@ class Validator:
         """The row to log, and the videos that were written."""
         thorough, videos = self.config.is_thorough(step, self.last_step), self.samples_dir_of(step)
         scores = means(self.scorer.losses(self.denoiser_of(self.scorer.model), self.cases, thorough).values())
+        sets = {LOSS_SET: set_id([case.recipe for case in self.cases], [self._targets, self.scorer.timestep_indices])}
         if thorough and (shown := [case.recipe for case in self.cases[: self.config.samples]]):
             scores |= means(self.scorer.samples(self.denoiser_of, shown, videos).values())
-        return {f"val/{name}": value for name, value in scores.items()}, sorted(videos.glob("[0-9]*.mp4"))
+            sets[SAMPLE_SET] = set_id(shown, [self._targets, self.scorer.sampling.model_dump(mode="json")])
+        return {f"val/{name}": value for name, value in scores.items()} | sets, sorted(videos.glob("[0-9]*.mp4"))

@@ -19,7 +19,8 @@ class RunFolder:
     def locate(cls, path: Path) -> "RunFolder":
         """The run that `path` names: its folder, a result or checkpoint in it, or a sweep over two experts."""
         parent, grandparent = cls(path.parent), cls(path.parent.parent)
-        if path in (parent.adapter_file, parent.record_file, parent.best_dir) and parent.has_record:
+        is_result = path in (parent.adapter_file, parent.record_file, parent.best_dir)
+        if (is_result or earlier_adapter_step(path)) and parent.has_record:
             return parent
         if grandparent.holds_checkpoint(path) and grandparent.has_record:
             return grandparent
@@ -88,8 +89,19 @@ class RunFolder:
         """Where the adapter of a finished run goes when the run is trained further."""
         return self.path / f"adapter-step-{step:06}.safetensors"
 
+    @property
+    def earlier_best_dir(self) -> Path:
+        """Best checkpoints whose scores can't be compared with today's."""
+        return self.path / "earlier-best"
+
     def holds_checkpoint(self, path: Path) -> bool:
-        return path.parent in (self.checkpoints_dir, self.best_dir)
+        return path.parent in (self.checkpoints_dir, self.best_dir, self.earlier_best_dir)
+
+
+def earlier_adapter_step(path: Path) -> int | None:
+    """The step of an adapter that was kept when its run was made longer. None for any other path."""
+    found = re.fullmatch(r"adapter-step-(\d+)\.safetensors", path.name)
+    return int(found[1]) if found else None
 
 
 def step_dir(parent: Path, step: int) -> Path:

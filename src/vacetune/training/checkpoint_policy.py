@@ -1,5 +1,6 @@
 """The checkpoints of a run: when to save, which to keep, and which to continue from."""
 
+import math
 import shutil
 import uuid
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from vacetune.console import warn
 from vacetune.errors import UserError
+from vacetune.evaluation.score_sets import set_key
 from vacetune.runs.folder import RunFolder, step_dir, step_dirs, step_of
 from vacetune.storage.files import read_json
 from vacetune.training import checkpoint_io
@@ -34,14 +36,13 @@ class CheckpointManager:
         self._save(state, self.folder.checkpoints_dir, self.config.keep, {})
 
     def save_if_best(self, state: TrainState, scores: Mapping[str, float]) -> None:
-        """Collective. Keep this step if its `best_by` score is the best so far. Step 0 never is."""
+        """Collective. Keep this step if its `best_by` score is the best so far. Step 0 and NaN never are."""
         metric = self.config.best_by or ""
-        if (
-            state.step
-            and metric in scores
-            and state.ranks.run_on_first(lambda: self._beats_the_best(scores[metric], state.step))
-        ):
-            self._save(state, self.folder.best_dir, 1, {"metric": metric, "score": scores[metric]})
+        if not (state.step and math.isfinite(scores.get(metric, math.nan))):
+            return
+        notes = {"metric": metric, "score": scores[metric], "set": scores.get(set_key(metric))}
+        if state.ranks.run_on_first(lambda: self._beats_the_best(scores[metric], notes["set"], state.step)):
+            self._save(state, self.folder.best_dir, 1, notes)
 
     def newest_intact_step(self) -> int:
         """The step of the newest checkpoint that passes its checksums, or 0 if none was ever saved.
@@ -64,15 +65,25 @@ class CheckpointManager:
             raise UserError("\n".join([*faults.values(), advice]))
         return 0
 
-    def _beats_the_best(self, score: float, step: int) -> bool:
+    def _beats_the_best(self, score: float, score_set: object, step: int) -> bool:
         for path in step_dirs(self.folder.best_dir)[-1:]:
             with suppress(UserError, KeyError):
                 best = read_json(path / checkpoint_io.MANIFEST)
-                if best["metric"] == self.config.best_by and not self.config.is_better(score, best["score"]):
+                if (best["metric"], best.get("set")) != (self.config.best_by, score_set):
+                    self._keep_earlier_best(path)
+                elif math.isfinite(best["score"]) and not self.config.is_better(score, best["score"]):
                     return False
         if step_dir(self.folder.best_dir, step).exists():
             self._remove(step_dir(self.folder.best_dir, step))
         return True
+
+    def _keep_earlier_best(self, path: Path) -> None:
+        kept = self.folder.earlier_best_dir / path.name
+        kept.parent.mkdir(exist_ok=True)
+        if kept.exists():
+            self._remove(kept)
+        path.rename(kept)
+        warn(f"The best checkpoint was scored in another way, so best/ starts anew. The earlier one is now {kept}.")
 
     def _save(self, state: TrainState, parent: Path, keep: int, notes: Mapping[str, object]) -> None:
         new = step_dir(parent, state.step)

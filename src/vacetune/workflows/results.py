@@ -1,10 +1,12 @@
 """What a finished run leaves in its folder, and what is said of it."""
 
+import math
 from typing import Any
 
 from vacetune import console
 from vacetune.config.schema import RunConfig
 from vacetune.evaluation.report import first_and_last, write_run_report
+from vacetune.evaluation.score_sets import comparable_rows
 from vacetune.runs.folder import RunFolder, step_dirs
 from vacetune.runs.record import RunRecord, RunResult
 from vacetune.storage.tensors import tensors_digest
@@ -40,11 +42,16 @@ def provenance(record: RunRecord, step: int) -> dict[str, Any]:
 
 def describe_results(folder: RunFolder, record: RunRecord) -> None:
     """Print a finished run's scores, its files and the commands to try next."""
-    scores = first_and_last(folder.metrics.rows())
+    rows = folder.metrics.rows()
+    scores = first_and_last(rows)
     console.say(f"\nFinished {console.counted(record.config['trainer']['steps'], 'step')}.", "bold")
     if "loss" in scores:
         first, last = scores["loss"]
-        console.say(f"  Loss on {record.scored_on} clips: {first:.4f} -> {last:.4f} ({last / first - 1:+.0%})")
+        change = f"{first:.4f} -> {last:.4f} ({last / first - 1:+.0%})" if math.isfinite(last) else "not finite"
+        console.say(f"  Loss on {record.scored_on} clips: {change}")
+        since = comparable_rows(rows, "val/loss")[0]["step"]
+        if any("val/loss" in row and row["step"] < since for row in rows):
+            console.say(f"  Scores before step {since} are of other clips or another definition, and are left out.")
     if "psnr" in scores:
         console.say("  PSNR of the samples: {:.1f} -> {:.1f} dB".format(*scores["psnr"]))
     console.say(f"  Adapter: {folder.adapter_file}\n  Report:  {folder.report_file}")

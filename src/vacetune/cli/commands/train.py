@@ -1,5 +1,7 @@
 """`vacetune train`"""
 
+import math
+
 from vacetune.cli.job import Job
 from vacetune.errors import UserError
 from vacetune.runs.folder import RunFolder
@@ -12,4 +14,6 @@ def run(job: Job) -> float | None:
         own = RunFolder.locate(resume).path
         if not own.resolve() == resume.resolve() == job.output_dir.resolve():
             raise UserError(f"A run continues in its own folder, from its newest checkpoint. Give just resume={own}.")
-    return train(job.config, job.output_dir, choices=job.choices, sweep=job.sweep).val_loss
+    loss = train(job.config, job.output_dir, choices=job.choices, sweep=job.sweep).val_loss
+    is_scored = job.config.validation.every > 0
+    return math.inf if is_scored and (loss is None or math.isnan(loss)) else loss
