@@ -100,6 +100,7 @@ sampling:
 # What single commands work on.
 resume: null
 run: null
+runs: null  # for `compare`, as in [outputs/first,outputs/second]
 partner: null  # the run of the other expert
 clips: null  # `sample` and `evaluate` take at most this many
 format: null

@@ -18,7 +18,7 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from vacetune import __version__, console
-from vacetune.cli.catalogue import COMMANDS, help_text, require_arguments
+from vacetune.cli.catalogue import COMMANDS, command_help, help_text, require_arguments
 from vacetune.cli.messages import exit_with, explained
 from vacetune.cli.words import flags_and_overrides
 from vacetune.config import overrides
@@ -36,6 +36,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if "--version" in (command, *rest):
         return print(f"vacetune {__version__}")
     if {"-h", "--help"} & {command, *rest} or command == "help":
+        # `python train.py --help` is where most people start, so it has the whole help.
+        if topic := next((word for word in (command, *rest) if word in COMMANDS and word != "train"), None):
+            return print(command_help(topic))
         return print(help_text({group: overrides.options_of(group) for group in GROUPS}))
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A clip's name that the terminal can't show must not end a run.
@@ -73,11 +76,17 @@ def _launch(command: str, words: list[str]) -> None:
     os.environ |= {"HYDRA_FULL_ERROR": "1", "VACETUNE_LAUNCH": f"{launcher.launch_id()}-{command}"}
     sys.argv = [sys.argv[0], *flags, *added, *typed]
 
+    results: list[float | None] = []
+
     @hydra.main(str(overrides.CONF), "config", version_base="1.3")
     def task(composed: DictConfig) -> float | None:
-        return _run_job(command, composed, {key_of(override) for override in added})
+        results.append(_run_job(command, composed, {key_of(override) for override in added}))
+        return results[-1]
 
     task()
+    # A sweep of training runs has a summary of its own, which gives the status.
+    if command != "train" and math.inf in results:
+        exit_with(f"{results.count(math.inf)} of the sweep's {len(results)} jobs failed.", 1)
 
 
 def _run_job(command: str, composed: DictConfig, added: set[str]) -> float | None:

@@ -44,6 +44,7 @@ COMMANDS = {
     "evaluate": Command(
         "Score the adapter beside the base model", "run=DIR", ("run",), ("partner", "clips"), is_inference=True
     ),
+    "compare": Command("Rank finished runs on the same held-out clips", "runs=[DIR,DIR]", ("runs",), ("clips",)),
     "export": Command(
         "Convert for diffusers, comfyui, diffsynth or merged",
         "run=DIR format=comfyui out=lora.safetensors",
@@ -73,6 +74,19 @@ def require_arguments(name: str, typed: set[str]) -> None:
         raise UserError(f"`{name}` takes no {strays[0]}=. " + (f"Did you mean {instead}=?" if instead else example))
     if missing := [f"{key}=" for key in command.needs if key not in typed]:
         raise UserError(f"`{name}` needs {' and '.join(missing)}. {example}")
+
+
+def command_help(name: str) -> str:
+    command = COMMANDS[name]
+    arguments = [*(f"{key}=..." for key in command.needs), *(f"[{key}=...]" for key in command.takes)]
+    return "\n".join(
+        [
+            f"{command.does}.",
+            f"\nUsage: {' '.join(['vacetune', name, *arguments])} [key=value ...]",
+            f"\nExample:\n  vacetune {name} {command.example}",
+            f"\n`vacetune {name} --cfg job` lists every setting, and `vacetune --help` the commands and config groups.",
+        ]
+    )
 
 
 def help_text(groups: Mapping[str, Sequence[str]]) -> str:

@@ -13,6 +13,7 @@ class Arguments(Settings):
 
     resume: UserPath | None
     run: UserPath | None
+    runs: tuple[UserPath, ...] | None
     partner: UserPath | None
     clips: PositiveInt | None
     format: Literal["diffusers", "comfyui", "diffsynth", "merged"] | None

@@ -20,6 +20,7 @@ _PATHS = {
     "model.denoiser_path", "model.vace_path", "model.text_encoder_path", "model.vae_path", "model.tokenizer_path",
     "resume", "run", "partner", "out", "rgb", "depth", "seg", "mask", "normal",
 }  # fmt: skip
+_QUOTES = "'\""
 _TEXTS = {
     "caption", "data.caption", "sampling.prompt", "sampling.negative_prompt", "bundle.colours", "bundle.episode",
     "data.target_name", "data.mask_name", "data.reference_name", "data.caption_name", "data.metadata",
@@ -47,6 +48,12 @@ def as_typed(override: str, multirun: bool) -> str:
     key = key_of(override)
     if not equals or value == "null" or re.fullmatch(r"'.*'|\".*\"", value, re.DOTALL):
         return override
+    if (key == "sampling.prompt" or key in GROUPS) and re.fullmatch(r"\[[^][]*,[^][]*\]", value):
+        choices = [each.strip() for each in value[1:-1].split(",")]
+        sweep = (
+            ",".join(choices) if key in GROUPS else '"' + ",".join(f"'{each.strip(_QUOTES)}'" for each in choices) + '"'
+        )
+        raise UserError(f"{key} takes one value, not a list. For one job with each, type: -m {key}={sweep}")
     if key in _TEXTS:
         return f"{left}={quoted(value.replace('${', chr(92) + '${'))}"
     if key in _PATHS:
@@ -55,6 +62,9 @@ def as_typed(override: str, multirun: bool) -> str:
         swept = multirun and not key.startswith("hydra.") and not Path(value).expanduser().exists()
         paths = value.split(",") if swept else [value]
         return f"{left}={','.join(quoted(str(Path(path).expanduser())) for path in paths)}"
+    if key == "runs" and not re.search("['\"]", value):
+        paths = [path.strip() for path in value.removeprefix("[").removesuffix("]").split(",") if path.strip()]
+        return f"{left}=[{','.join(map(quoted, paths))}]"
     if key == "adapter.targets" and not multirun and not value.startswith("["):
         return f"{left}=[{value}]"
     return override

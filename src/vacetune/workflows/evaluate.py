@@ -1,6 +1,7 @@
 """Scoring a run's adapter beside its base model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,9 +33,10 @@ def evaluate(
         inference.pretrained.fill_cache([recipe for case in cases for recipe in case.recipes], captions)
         before = _scores(inference, cases, stages[0], with_adapter=False)
         after = _scores(inference, cases, stages[1], with_adapter=True)
+        by_expert = _losses_by_expert(inference, cases, before, after)
     trained = experts.primary
     about = {"run": str(trained.folder.path), "step": trained.step, "scored_on": inference.clip_kind}
-    evaluation = _compared(before, after) | about
+    evaluation = _compared(before, after) | about | ({"experts": by_expert} if by_expert else {})
     inference.pretrained.ranks.run_on_first(lambda: _write(output_dir, stages, evaluation, trained))
     return evaluation
 
@@ -48,6 +50,21 @@ def _scores(
     losses = scorer.losses(denoiser_of(scorer.model), cases, with_gains=True)
     samples = scorer.samples(denoiser_of, [case.recipe for case in cases], samples_dir)
     return {id: losses[id] | samples[id] for id in losses}
+
+
+def _losses_by_expert(
+    inference: Inference, cases: Sequence[ValidationCase], before: dict[str, Scores], after: dict[str, Scores]
+) -> dict[str, Scores]:
+    """Each expert's loss at its own noise levels. `before` and `after` are the scores of the run's own expert."""
+    scorer, found = inference.pretrained.scorer, {}
+    for expert in scorer.model.experts:
+        if name := getattr(expert, "expert", None):
+            stages = [before, after]
+            if name != inference.experts.primary.record.expert:
+                other = replace(scorer, model=expert)
+                stages = [other.losses(inference.denoiser(expert, adapted), cases, False) for adapted in (False, True)]
+            found[name] = {"base": means(stages[0].values())["loss"], "adapter": means(stages[1].values())["loss"]}
+    return found
 
 
 def _compared(before: dict[str, Scores], after: dict[str, Scores]) -> dict[str, Any]:
@@ -69,6 +86,13 @@ def _write(folder: Path, stages: Sequence[Path], evaluation: dict[str, Any], tra
     write_json(folder / "evaluation.json", evaluation)
     clips = console.counted(len(evaluation["clips"]), f"{evaluation['scored_on']} clip")
     summary = f"{trained.folder.path} at step {trained.step}, on {clips}."
+    about_experts = [
+        f"Loss of the {name}-noise expert: {losses['base']:.4g} -> {losses['adapter']:.4g}."
+        for name, losses in evaluation.get("experts", {}).items()
+    ]
+    if about_experts:
+        about_experts.append(f"The table's losses and gains are the {trained.record.expert}-noise expert's.")
+    summary = " ".join([summary, *about_experts])
     report = write_run_report(folder, stages, summary, trained.folder.metrics.rows(), trained.record.config, evaluation)
     rows = [
         (
@@ -80,4 +104,6 @@ def _write(folder: Path, stages: Sequence[Path], evaluation: dict[str, Any], tra
         for name, value in evaluation["base"].items()
     ]
     console.table(["score", "base", "adapter", "change, 95% interval"], rows)
+    for line in about_experts:
+        console.say(line)
     console.say(f"Wrote {folder / 'evaluation.json'}\nReport: {report}")

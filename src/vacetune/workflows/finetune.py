@@ -37,6 +37,7 @@ from vacetune.workflows.inputs import Inputs
 from vacetune.workflows.memory_plan import announce_layout, keep_tiles
 from vacetune.workflows.pretrained import Pretrained, explain_out_of_memory
 from vacetune.workflows.results import describe_results, write_results
+from vacetune.workflows.trained_run import weights_at
 
 PLATES_FOR_WANDB = 8
 
@@ -135,7 +136,7 @@ class Finetune:
         config = self.config
         if config.adapter.init is None:
             return None
-        initial = AdapterWeights.read(config.adapter.init)
+        initial = weights_at(config.adapter.init)
         initial.require_fit(denoiser_files(pretrained.folder, config.model).shapes)
         if "control" in initial.preprocessing:
             before = {

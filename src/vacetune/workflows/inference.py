@@ -30,6 +30,7 @@ class ClipChoice:
 
     new_data: bool = False  # the config's data was chosen for this job: use all of it, unless it is the run's own
     limit: int | None = None
+    ids: tuple[str, ...] = ()  # exactly these clips, whatever the run held out
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,9 @@ class Inference:
         _require_trained_preprocessing(config, record)
         ranks = join_ranks(config)
         inputs = open_inputs(config, ranks, record, needs_target)
-        clips, kind = _chosen_clips(inputs, record, choice.new_data)
+        clips, kind = _named_clips(inputs, choice.ids) if choice.ids else _chosen_clips(inputs, record, choice.new_data)
         clips = clips[: choice.limit]
+        _require_references(config, clips)
         pretrained = Pretrained.open(inputs, ranks, output_dir)
         experts.primary.warn_of_other_base_files(pretrained.digests)
         tokens = max(tokens_of(inputs.dataset.plain_recipe(clip).shape) for clip in clips)
@@ -80,6 +82,22 @@ def _require_trained_preprocessing(config: RunConfig, record: RunRecord) -> None
         keys.remove("control")  # a finished control video may stand for any kind
     changes = differences_at(keys, record.config, config.as_tree())
     refuse_changes("The adapter would be shown other inputs than it was trained on", changes)
+
+
+def _require_references(config: RunConfig, clips: list[Clip]) -> None:
+    lacking = [clip.id for clip in clips if not clip.references and "target" not in clip.layers]
+    if config.data.reference_frame and lacking:
+        raise UserError(
+            f"The run takes its reference from the target video, and {lacking[0]} has neither a target nor a "
+            "reference. Give each clip a reference image, or do without one by adding data.reference_frame=null."
+        )
+
+
+def _named_clips(inputs: Inputs, ids: tuple[str, ...]) -> tuple[list[Clip], str]:
+    by_id = {clip.id: clip for clip in inputs.clips}
+    if missing := [id for id in ids if id not in by_id]:
+        raise UserError(f"{inputs.config.data.root} has no clip {missing[0]}, as this run reads it.")
+    return [by_id[id] for id in ids], "given"
 
 
 def _chosen_clips(inputs: Inputs, record: RunRecord, new_data: bool) -> tuple[list[Clip], str]:

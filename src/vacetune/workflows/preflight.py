@@ -25,7 +25,6 @@ from vacetune.preflight.report import Report, Speedup
 from vacetune.preflight.timing import forward_flops, matrix_rate, shape_within
 from vacetune.runs import environment
 from vacetune.training.model_setup import Layout, choose_layout, load_state
-from vacetune.wan.adapter_file import AdapterWeights
 from vacetune.wan.encoders import VideoEncoder
 from vacetune.wan.folder import ModelFolder, parts_to_download
 from vacetune.wan.kernel_check import kernel_error, tolerance
@@ -37,6 +36,7 @@ from vacetune.workflows.hardware import join_ranks, require_one_job
 from vacetune.workflows.inputs import Inputs, open_inputs
 from vacetune.workflows.memory_plan import announce_layout, peak_bytes
 from vacetune.workflows.pretrained import explain_out_of_memory, require_known_weights
+from vacetune.workflows.trained_run import weights_at
 
 # A training pass costs up to 4.5 forward passes, at about two thirds of the matrix rate.
 _FORWARD_PASSES_IN_A_STEP = 7
@@ -82,7 +82,7 @@ class _Preflight:
         require_one_job(config, ranks, run_dir)
         weights, downloads = _random_weights(config, ranks.device)
         if config.adapter.init:
-            AdapterWeights.read(config.adapter.init).require_fit(weights["denoiser"].shapes)
+            weights_at(config.adapter.init).require_fit(weights["denoiser"].shapes)
         inputs = open_inputs(config, ranks)
         inputs.announce(validates=config.validation.every > 0)
         set_determinism(config.trainer.deterministic)

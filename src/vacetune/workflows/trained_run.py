@@ -7,7 +7,7 @@ from vacetune.config.schema import RunConfig
 from vacetune.console import command, warn
 from vacetune.errors import UserError
 from vacetune.runs.changes import differences_at
-from vacetune.runs.folder import RunFolder, step_dir, step_dirs, step_of
+from vacetune.runs.folder import RunFolder, earlier_adapter_step, step_dir, step_dirs, step_of
 from vacetune.runs.record import RunRecord
 from vacetune.settings import Mark
 from vacetune.storage.tensors import tensors_digest
@@ -40,6 +40,8 @@ class TrainedRun:
             return cls(
                 folder, record, AdapterWeights.from_training(checkpoint_io.read_weights(path), adapter), step_of(path)
             )
+        if step := earlier_adapter_step(path):
+            return cls(folder, record, AdapterWeights.read(path), step)
         resume = command("train", resume=folder.path)
         if record.result is None:
             newest = "".join(f", or use run={each}" for each in step_dirs(folder.checkpoints_dir)[-1:])
@@ -82,6 +84,13 @@ def open_experts(path: Path, partner_path: Path | None = None) -> TrainedExperts
         "The two experts were trained differently", differences_at(keys, primary.record.config, partner.record.config)
     )
     return TrainedExperts(primary, partner)
+
+
+def weights_at(path: Path) -> AdapterWeights:
+    """From an adapter file, or from any folder that `TrainedRun.at` takes."""
+    if path.is_dir() and RunFolder.locate(path).has_record:
+        return TrainedRun.at(path).weights
+    return AdapterWeights.read(path)
 
 
 def refuse_changes(problem: str, changes: list[str]) -> None:

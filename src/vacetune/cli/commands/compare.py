@@ -1,0 +1,8 @@
+"""`vacetune compare`"""
+
+from vacetune.cli.job import Job
+from vacetune.workflows.compare import compare
+
+
+def run(job: Job) -> None:
+    compare(job.arguments.runs or (), job.output_dir, job.arguments.clips)

@@ -1,0 +1,124 @@
+"""Ranking finished runs by their loss on the same held-out clips, at the same noise."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vacetune import console
+from vacetune.config.schema import RunConfig
+from vacetune.errors import UserError
+from vacetune.evaluation.cases import validation_cases
+from vacetune.evaluation.metrics import intervals
+from vacetune.evaluation.score_sets import set_id
+from vacetune.pages import write_report
+from vacetune.storage.files import write_json
+from vacetune.workflows.hardware import join_ranks
+from vacetune.workflows.inference import ClipChoice, Inference
+from vacetune.workflows.pretrained import explain_out_of_memory
+from vacetune.workflows.trained_run import TrainedExperts, TrainedRun
+
+COMPARISON_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One run's loss on each clip."""
+
+    path: Path
+    step: int
+    losses: dict[str, float]
+    score_set: int
+    trained_on: int  # how many of the clips
+
+    @property
+    def loss(self) -> float:
+        """Infinite if it is not finite, so that such a run comes last."""
+        mean = sum(self.losses.values()) / len(self.losses)
+        return mean if math.isfinite(mean) else math.inf
+
+
+def compare(paths: Sequence[Path], output_dir: Path, limit: int | None = None) -> dict[str, Any]:
+    """Write `comparison.json` and a page into `output_dir`, and return the file's contents.
+
+    The clips are those held out by the first run that held any out, and they are cut as that run cut them.
+    """
+    if len(paths) < 2:
+        raise UserError("`compare` needs two runs or more, as in runs=[outputs/first,outputs/second].")
+    runs = [TrainedRun.at(path) for path in paths]
+    judge = next((run for run in runs if run.record.data.held_out), None)
+    if judge is None:
+        raise UserError("None of these runs held a clip out, so there is nothing to compare them on.")
+    choice = ClipChoice(limit=limit, ids=tuple(judge.record.data.held_out))
+    entries: list[Entry] = []
+    for path, run in zip(paths, runs, strict=True):
+        entries.append(_scored(path, run, _config_for(run, judge), choice, output_dir))
+        if entries[-1].score_set != entries[0].score_set:
+            raise UserError(f"{path} and {paths[0]} differ in size or in noise levels, so their losses don't compare.")
+    comparison = _ranked(entries)
+    ranks = join_ranks(RunConfig.from_tree(judge.record.config))
+    ranks.run_on_first(lambda: _write(output_dir, comparison))
+    return comparison
+
+
+def _config_for(run: TrainedRun, judge: TrainedRun) -> RunConfig:
+    """The run's own model and conditioning, on the judge's data, frames and noise levels."""
+    own, common = run.record.config, judge.record.config
+    data = common["data"] | {key: own["data"][key] for key in ("max_seg_id", "reference_frame")}
+    return RunConfig.from_tree(own | {key: common[key] for key in ("frames", "validation", "seed")} | {"data": data})
+
+
+def _scored(path: Path, run: TrainedRun, config: RunConfig, choice: ClipChoice, output_dir: Path) -> Entry:
+    console.say(f"Scoring {path}")
+    with explain_out_of_memory():
+        inference = Inference.open(config, TrainedExperts(run), output_dir, choice, needs_target=True)
+        clips, scorer = inference.clips, inference.pretrained.scorer
+        cases = validation_cases(inference.inputs.dataset, clips, donors=())
+        recipes = [case.recipe for case in cases]
+        inference.pretrained.fill_cache(recipes, [clip.caption for clip in clips])
+        scores = scorer.losses(inference.denoiser(scorer.model), cases, with_gains=False)
+    data = run.record.data
+    trained = {digest for id, digest in data.clips.items() if id not in data.held_out}
+    digests = inference.inputs.summary(run.record).clips
+    if seen := sum(digests[clip.id] in trained for clip in clips):
+        console.warn(f"{path} was trained on {seen} of these {len(clips)} clips, which flatters its loss.")
+    losses = {id: each["loss"] for id, each in scores.items()}
+    return Entry(path, run.step, losses, set_id(recipes, scorer.timestep_indices), seen)
+
+
+def _ranked(entries: Sequence[Entry]) -> dict[str, Any]:
+    ranked = sorted(entries, key=lambda entry: entry.loss)
+    return {"format_version": COMPARISON_VERSION, "runs": [_beside_the_best(entry, ranked[0]) for entry in ranked]}
+
+
+def _beside_the_best(entry: Entry, best: Entry) -> dict[str, Any]:
+    """The interval is of the differences clip by clip, which leaves out how hard each clip is."""
+    is_finite = math.isfinite(entry.loss)
+    differences = [{"loss": loss - best.losses[id]} for id, loss in entry.losses.items()]
+    return {
+        "run": str(entry.path),
+        "step": entry.step,
+        "loss": entry.loss if is_finite else None,
+        "above_best": intervals(differences)["loss"] if is_finite and entry is not best else None,
+        "trained_on": entry.trained_on,
+        "clips": {id: loss if math.isfinite(loss) else None for id, loss in entry.losses.items()},
+    }
+
+
+def _write(folder: Path, comparison: dict[str, Any]) -> None:
+    write_json(folder / "comparison.json", comparison)
+    header = ["loss", "above the best, 95% interval", "trained on", "run"]
+    rows = [
+        (
+            "not finite" if run["loss"] is None else f"{run['loss']:.5f}",
+            " to ".join(f"{end:+.3g}" for end in run["above_best"] or ()),
+            f"{run['trained_on']} of {len(run['clips'])} clips",
+            run["run"],
+        )
+        for run in comparison["runs"]
+    ]
+    runs = comparison["runs"]
+    report = write_report(folder, "compare.html", title="vacetune comparison", header=header, rows=rows, runs=runs)
+    console.table(header, rows)
+    console.say(f"Wrote {folder / 'comparison.json'}\nReport: {report}")
