@@ -131,6 +131,10 @@ def test_two_experts_train_on_their_own_ranges_and_sample_as_a_pair(demo, monkey
     pair, high, low = first("pair"), first("pair/0"), first("pair/1")
     assert len({video.tobytes() for video in (pair, high, low)}) == 3
     assert np.array_equal(pair, first("pair/1", "partner=pair/0"))
+    said = run_in("scores", "evaluate", "run=pair", "clips=1", "sampling.steps=1").text
+    experts = json.loads(Path("scores/evaluation.json").read_text())["experts"]
+    assert list(experts) == ["high", "low"] and "low-noise expert" in said
+    assert len({loss for losses in experts.values() for loss in losses.values()}) == 4
     run_in("out", "export", "run=pair", "format=merged", "out=merged")
     assert (
         len({path.read_bytes() for folder in ("model", "merged") for path in Path(folder).glob("*_noise_model/*")}) == 3
