@@ -12,6 +12,10 @@ class Diverged(UserError):
     """The loss or the gradient is not finite. All ranks raise it at the same step."""
 
 
+class CacheLost(UserError):
+    """An entry that a fill had made is gone or damaged."""
+
+
 class Stopped(Exception):
     """A signal ended the run after it saved a checkpoint."""
 

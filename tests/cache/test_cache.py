@@ -1,5 +1,7 @@
 import os
 import shutil
+import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -7,9 +9,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.cli import QUICK, assert_same_run, column, inputs, run_in, train
+from tests.support import mini
+from tests.support.cli import QUICK, adapter, assert_same_run, column, inputs, run_in, train
 from tests.support.media import BUNDLES, bundle, encode, noise, window
 from vacetune.cache.store import TensorStore
+from vacetune.data.plan import Plan
+from vacetune.training import loop
 from vacetune.wan import encoders
 from vacetune.wan.settings import MINI_FOLDER
 
@@ -94,14 +99,48 @@ def test_damaged_entries_are_encoded_again(demo, finished):
     assert_same_run(outcome.folder, finished)
 
 
-def test_a_cache_that_is_deleted_during_a_run_is_mended(demo, finished, monkeypatch):
-    from vacetune.training import loop
+@pytest.mark.parametrize("step", [0, 1, 2])
+def test_a_cache_that_is_deleted_during_a_run_is_mended_in_one_pass_with_no_denoiser_loaded(
+    demo, finished, monkeypatch, step
+):
+    """After step 2 validation meets the loss, and after the others the loader does."""
+    run_in("fill", "cache", *demo, "cache.dir=cache")
+    train_step, load_weights, denoisers, loads = loop.train_step, encoders.load_weights, [], []
 
-    real = loop.train_step
-    monkeypatch.setattr(
-        loop, "train_step", lambda state, *rest: (state.step == 1 and shutil.rmtree("cache"), real(state, *rest))[1]
-    )
-    assert_same_run(train("run", *demo, "cache.dir=cache", "trainer.workers=0").folder, finished)
+    def delete_and_step(state, *rest):
+        denoisers.append(weakref.ref(state.denoiser))
+        if state.step == step and not loads:
+            shutil.rmtree("cache")
+        return train_step(state, *rest)
+
+    def note_and_load(module, *rest):
+        loads.append(any(denoiser() for denoiser in denoisers))
+        load_weights(module, *rest)
+
+    monkeypatch.setattr(loop, "train_step", delete_and_step)
+    monkeypatch.setattr(encoders, "load_weights", note_and_load)
+    outcome = train("run", *demo, "cache.dir=cache", "trainer.workers=0", "validation.samples=0")
+    assert loads == [False, False] and f"Step {step + 1} is saved" in outcome.text
+    assert mini.relative_error(adapter("run"), adapter(finished)) == 0
+    assert column("run", "val/loss") == column(finished, "val/loss")
+
+
+def test_a_cache_that_keeps_nothing_stops_the_run_with_the_cause(demo, monkeypatch):
+    monkeypatch.setattr(TensorStore, "put", lambda *_: None)
+    assert "deleted or damaged while" in train("run", *demo, "cache.dir=cache", status=1).text
+
+
+def test_without_the_cache_the_start_makes_no_recipe_for_each_step(demo, monkeypatch):
+    words = [*demo, "cache.enabled=false", "cache.variants=null", "augment.flip.enabled=true", "validation.every=0"]
+    train("flipped", *words)
+    monkeypatch.setattr(Plan, "recipes", None)
+    monkeypatch.setattr(loop, "train", lambda *_: sys.exit(7))
+    train("long", *words, "trainer.steps=1000000000", status=7)
+
+
+def test_a_cache_folder_that_cannot_be_made_is_named_by_its_key(finished):
+    Path("file").touch()
+    assert "cache.dir=" in run_in("out", "sample", f"run={finished}", "cache.dir=file/cache", status=1).text
 
 
 def test_jobs_that_write_the_same_entry_never_show_a_reader_half_of_it():

@@ -1,8 +1,7 @@
-"""Recipes and captions as tensors: from the store when they are there, and from the encoders when they are not."""
+"""Recipes and captions as tensors: encoded ahead of their use, and then read from the store."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from threading import Lock
 from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
@@ -13,6 +12,7 @@ from vacetune.data.dataset import PlateDataset
 from vacetune.data.recipe import Recipe
 from vacetune.data.types import Plates, Size
 from vacetune.distributed.ranks import Ranks
+from vacetune.errors import CacheLost
 from vacetune.storage.files import digest
 from vacetune.threads import cores, prefetch_map
 
@@ -59,7 +59,8 @@ class FillCounts:
 class EncodingCache:
     """Gives the latents of recipes and the embeddings of captions, and encodes each only once.
 
-    Without `keeps_clips`, only captions and blanks are stored, and clips are encoded each time that they are asked for.
+    Without `keeps_clips`, only captions are stored, and clips are encoded each time that they are asked for.
+    An entry that is lost after its fill raises `CacheLost`, because an encoder may not fit beside the denoiser.
     """
 
     def __init__(
@@ -67,14 +68,13 @@ class EncodingCache:
     ) -> None:
         self.store, self.dataset, self.video, self.text, self.keeps_clips = store, dataset, video, text, keeps_clips
         self._blanks: dict[str, Parts] = {}
-        self._encoding_lock = Lock()
 
     def fill(self, recipes: Iterable[Recipe], captions: Iterable[str], ranks: Ranks, workers: int) -> FillCounts:
         """Encode what is missing, shared among the ranks, and free each encoder when its work is done."""
-        recipes = list(recipes)
+        recipes = list(recipes) if self.keeps_clips else []
         texts = {self._text_key(caption): caption for caption in sorted(set(captions))}
         blanks = {self._blank_key(recipe): recipe for recipe in recipes if "vace_mask" not in recipe.clip.layers}
-        clips = {self._clip_key(recipe): recipe for recipe in recipes if self.keeps_clips}
+        clips = {self._clip_key(recipe): recipe for recipe in recipes}
 
         def encode_missing(
             title: str, items: Mapping[str, Item], encode: Callable[[list[Item]], Iterable[Parts]]
@@ -113,37 +113,26 @@ class EncodingCache:
         """Read the recipes' latents and pass them to `use`. Returns a function that gives its result.
 
         Any thread may call this, but only the one that runs the model may call the returned function. That is where
-        whatever is not stored goes through the VAE, which must not share the device with a training step.
+        clips that are not kept go through the VAE, which must not share the device with a training step.
         """
-        stored = [self.store.get(self._clip_key(recipe)) if self.keeps_clips else None for recipe in recipes]
-        plates = {place: self.dataset[recipes[place]] for place, parts in enumerate(stored) if parts is None}
 
-        def finish() -> Item:
-            encoded = [parts or self._encode(recipes[place], plates[place]) for place, parts in enumerate(stored)]
+        def finish(encoded: Iterable[Parts]) -> Item:
             return use([self._with_blank(*pair) for pair in zip(recipes, encoded, strict=True)])
 
-        if plates:
-            return finish
-        result = finish()
+        if not self.keeps_clips:
+            plates = [self.dataset[recipe] for recipe in recipes]
+            return lambda: finish(map(self.video.encode, plates))
+        result = finish(self._stored(self._clip_key(recipe)) for recipe in recipes)
         return lambda: result
 
     def caption(self, caption: str) -> Tensor:
         """Tokens x width."""
-        return self._stored(self._text_key(caption), self.text, lambda: self.text.encode(caption))["text"]
+        return self._stored(self._text_key(caption))["text"]
 
     def release_vae(self) -> None:
         """Free the VAE's memory, unless every step needs it."""
         if self.keeps_clips:
             self.video.release()
-
-    def _encode(self, recipe: Recipe, plates: Plates) -> Parts:
-        with self._encoding_lock:
-            parts = self.video.encode(plates)
-            if self.keeps_clips:
-                warn(f"The cache entry of {recipe.clip.id} was lost or damaged, and is encoded again.")
-                self.store.put(self._clip_key(recipe), parts)
-                self.release_vae()
-        return parts
 
     def _with_blank(self, recipe: Recipe, parts: Parts) -> Parts:
         """A clip with no inpainting mask keeps nothing, so all such clips of one shape share their `kept` part."""
@@ -151,16 +140,12 @@ class EncodingCache:
             return parts
         key = self._blank_key(recipe)
         if key not in self._blanks:
-            self._blanks[key] = self._stored(key, self.video, lambda: self._encode_blank(recipe))
+            self._blanks[key] = self._stored(key) if self.keeps_clips else self._encode_blank(recipe)
         return {**parts, **self._blanks[key]}
 
-    def _stored(self, key: str, encoder: Encoder, encode: Callable[[], Parts]) -> Parts:
-        """The entry under `key`, which a fill has made. If it has been lost since, it is encoded again."""
+    def _stored(self, key: str) -> Parts:
         if (parts := self.store.get(key)) is None:
-            with self._encoding_lock:
-                warn(f"{self.store.path(key)} was lost or damaged, and is encoded again.")
-                self.store.put(key, parts := encode())
-                encoder.release()
+            raise CacheLost(f"{self.store.path(key)} was deleted or damaged while this job needed it. Start again.")
         return parts
 
     def _encode_blank(self, recipe: Recipe) -> Parts:

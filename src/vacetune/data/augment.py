@@ -44,6 +44,10 @@ class Augmentation(Settings):
     def on_caption(self, values: Values, caption: str) -> str:
         return caption
 
+    def possible_captions(self, caption: str) -> set[str] | None:
+        """All that `on_caption` can make of a caption. None if only drawing every variant can tell."""
+        return {caption} if type(self).on_caption is Augmentation.on_caption else None
+
 
 class Dropout(Augmentation):
     """Leaves a whole input out. That needs no new encoding, so it is drawn afresh at each step."""
@@ -96,6 +100,9 @@ class Flip(Augmentation):
             return other.upper() if word.isupper() else other.title() if word.istitle() else other
 
         return re.sub(r"\b(left|right)(?=(most|wards?)?\b)", mirrored, caption, flags=re.IGNORECASE)
+
+    def possible_captions(self, caption: str) -> set[str] | None:
+        return {caption, self.on_caption({}, caption)} if type(self) is Flip else None
 
 
 class ColourJitter(Augmentation):

@@ -85,6 +85,16 @@ class Plan:
         choices = dict.fromkeys(choice for step in steps for choice in self._choices(step))
         return [self._recipe(*choice) for choice in choices]
 
+    def captions(self, steps: range) -> set[str]:
+        """Every caption that these steps may use. Its cost doesn't grow with them, unless a plug-in needs that."""
+        captions = {clip.caption for clips in self._clips for clip in clips}
+        for augmentation in (each for each in self.dataset.augment.values() if each.enabled):
+            possible = [augmentation.possible_captions(caption) for caption in captions]
+            if None in possible:
+                return {recipe.caption for recipe in self.recipes(steps)}
+            captions = captions.union(*filter(None, possible))
+        return captions
+
     def _choices(self, step: int) -> Iterator[tuple[int, int, int]]:
         """For each slot of the step: its bucket, its clip's place in that bucket, and its variant."""
         cycle, place = divmod(step - 1, sum(self._sizes))

@@ -81,6 +81,12 @@ class Ranks:
             raise failure
         return [result for result, _ in outcomes]
 
+    def run_together(self, work: Callable[[], Item]) -> Item:
+        """As `run_on_all`, but each rank keeps its own result, so it may be large."""
+        results: list[Item] = []
+        self.run_on_all(lambda: results.append(work()))
+        return results[0]
+
     def run_on_first(self, work: Callable[[], Item]) -> Item:
         """Run `work` on the first rank, and give its result to all."""
         results: list[Any] = self.run_on_all(lambda: work() if self.is_main else None)

@@ -73,7 +73,9 @@ class Scorer:
     ) -> dict[str, Scores]:
         """Write a labelled video for each recipe, and score it. By clip id."""
         numbers = self.ranks.padded_shard(range(len(recipes)))
-        conditions = [condition_of(recipes[number], self.encodings, self.sampling) for number in numbers]
+        conditions = self.ranks.run_together(
+            lambda: [condition_of(recipes[number], self.encodings, self.sampling) for number in numbers]
+        )
         with progress("Validation samples", len(conditions) * self.sampling.steps, announce=True) as advance:
             latents = generate(self.model, denoiser_of, conditions, self.sampling, self.ranks.device, advance)
 
@@ -90,11 +92,10 @@ class Scorer:
 
     @torch.no_grad()
     def _losses(self, denoiser: Denoiser, recipe: Recipe, on_pass: Callable[[str], None]) -> Scores:
-        latents, text, timestep_indices = (
-            Latents(**self.encodings.parts(recipe)),
-            self.encodings.caption(recipe.caption),
-            self.timestep_indices,
+        latents, text = self.ranks.run_together(
+            lambda: (Latents(**self.encodings.parts(recipe)), self.encodings.caption(recipe.caption))
         )
+        timestep_indices = self.timestep_indices
         samples = [
             Sample(latents, text, timestep_index, ("validation", recipe.clip.id, timestep_index))
             for timestep_index in timestep_indices

@@ -35,6 +35,12 @@ class CheckpointManager:
     def save(self, state: TrainState) -> None:
         self._save(state, self.folder.checkpoints_dir, self.config.keep, {})
 
+    def save_unless_saved(self, state: TrainState) -> None:
+        """Collective. Step 0 needs no checkpoint."""
+        is_saved = state.ranks.run_on_first(step_dir(self.folder.checkpoints_dir, state.step).exists)
+        if state.step and not is_saved:
+            self.save(state)
+
     def save_if_best(self, state: TrainState, scores: Mapping[str, float]) -> None:
         """Collective. Keep this step if its `best_by` score is the best so far. Step 0 and NaN never are."""
         metric = self.config.best_by or ""

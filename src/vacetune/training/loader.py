@@ -41,8 +41,10 @@ class Loader:
     ranks: Ranks
 
     def after(self, step: int) -> Iterator[StepInputs]:
+        """Collective. If one rank can't get a step's inputs, all of them raise before that step."""
         steps = range(step + 1, self.trainer.steps + 1)
-        return (result() for result in prefetch_map(self._prepare, steps, self.trainer.workers))
+        prepared = prefetch_map(self._prepare, steps, self.trainer.workers)
+        return (self.ranks.run_together(lambda: next(prepared)()) for _ in steps)
 
     def timestep_index(self, step: int, slot: int) -> int:
         """Uniform over `timestep_indices`. Golden-ratio strides leave no gaps in any stretch of samples."""

@@ -22,6 +22,8 @@ class Tracker:
 
     def log(self, step: int, values: Mapping[str, float], videos: Sequence[Path] = ()) -> None:
         self.latest |= values
+        if "val/loss" in values:
+            self.validated.add(step)
         if self._file:
             self._file.append(step, values)
         if self._wandb:

@@ -25,8 +25,14 @@ def fill_cache(config: RunConfig, output_dir: Path) -> None:
 
 def fill_for_training(pretrained: Pretrained, inputs: Inputs, after_step: int) -> None:
     """Encode just what the remaining steps and validation will ask for."""
-    config, recipes = inputs.config, inputs.recipes_after(after_step)
-    sampled = inputs.validation_cases[: config.validation.samples]
+    config, cases = inputs.config, inputs.validation_cases
+    if config.cache.enabled:
+        recipes = inputs.recipes_after(after_step)
+        captions = {recipe.caption for recipe in recipes}
+    else:
+        recipes, captions = [], inputs.plan.captions(range(after_step + 1, config.trainer.steps + 1))
+        captions |= {case.recipe.caption for case in cases}
+    sampled = cases[: config.validation.samples]
     prompts = [text for case in sampled for text in config.sampling.captions(case.recipe.caption)]
     # The empty caption is what caption dropout gives.
-    pretrained.fill_cache(recipes, ["", *prompts, *(recipe.caption for recipe in recipes)])
+    pretrained.fill_cache(recipes, ["", *prompts, *captions])

@@ -12,7 +12,7 @@ from vacetune import console
 from vacetune.config.schema import RunConfig
 from vacetune.data.media.panels import contact_sheet
 from vacetune.distributed.ranks import Ranks
-from vacetune.errors import UserError
+from vacetune.errors import CacheLost, UserError
 from vacetune.evaluation.validator import Validator
 from vacetune.runs import environment
 from vacetune.runs.changes import differences, drop_damaged_clips, require_continuable
@@ -108,18 +108,44 @@ class Finetune:
         initial: AdapterWeights | None,
         wandb: WandbRun | None,
     ) -> None:
-        config, ranks, step = self.config, self.ranks, record.starts[-1].from_step
-        fill_for_training(pretrained, self.inputs, after_step=step)
-        state = load_state(config, denoiser_files(pretrained.folder, config.model), layout, ranks, initial)
-        if step:
-            self.checkpoints.restore(state, step)
-        ranks.run_on_first(lambda: self._mark_unfinished(record))
-        tracker = Tracker(self.folder.metrics, ranks, wandb, step)
+        """If the cache is lost on the way, the denoiser makes room for the encoders, and is then loaded again."""
+        step, lost_at, tracker = record.starts[-1].from_step, None, None
+        while True:
+            fill_for_training(pretrained, self.inputs, after_step=step)
+            files = denoiser_files(pretrained.folder, self.config.model)
+            state = load_state(self.config, files, layout, self.ranks, initial)
+            if step:
+                self.checkpoints.restore(state, step)
+            tracker = tracker or self._begin(record, wandb)
+            try:
+                return self._run_loop(pretrained, state, layout, tracker)
+            except CacheLost:
+                tracker.flush()
+                self.checkpoints.save_unless_saved(state)
+                if state.step == lost_at:
+                    raise
+            step = lost_at = state.step
+            console.warn(
+                f"The cache was deleted or damaged. Step {step} is saved, and what is missing is encoded again."
+            )
+            del state
+            gc.collect()
+            pretrained.vae.release()
+
+    def _begin(self, record: RunRecord, wandb: WandbRun | None) -> Tracker:
+        """Mark the run as under way, and open its logs."""
+        step = record.starts[-1].from_step
+        self.ranks.run_on_first(lambda: self._mark_unfinished(record))
+        tracker = Tracker(self.folder.metrics, self.ranks, wandb, step)
         if wandb and not step:
             self._log_first_plates(wandb)
+        return tracker
+
+    def _run_loop(self, pretrained: Pretrained, state: TrainState, layout: Layout, tracker: Tracker) -> None:
+        config = self.config
         timestep_indices = timestep_indices_of(config.model)
         loader = Loader(
-            self.inputs.plan, pretrained.encodings, config.trainer, config.objective, timestep_indices, ranks
+            self.inputs.plan, pretrained.encodings, config.trainer, config.objective, timestep_indices, self.ranks
         )
         validator = Validator(
             config.validation,
