@@ -103,6 +103,7 @@ run: null
 runs: null  # for `compare`, as in [outputs/first,outputs/second]
 partner: null  # the run of the other expert
 clips: null  # `sample` and `evaluate` take at most this many
+all_clips: false  # true has them take the clips that the run trained on too
 format: null
 out: null
 variant: 0  # of the training clips that `plates` shows; null shows them as validation would

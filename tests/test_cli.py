@@ -9,7 +9,7 @@ import pytest
 
 import vacetune as package
 from tests.support.cli import QUICK, ROOT, record, run_in, train, vacetune
-from tests.support.media import bundle, decode, noise, window
+from tests.support.media import bundle, decode, encode, noise, window
 from tests.support.processes import launch
 
 
@@ -101,3 +101,38 @@ def test_the_wheel_trains_outside_the_checkout(demo):
     command = ["site/bin/vacetune", "train", *demo, "trainer.steps=1", "hydra.run.dir=run"]
     subprocess.run(command, env=os.environ | {"PYTHONPATH": "site"}, check=True)
     assert "site/vacetune/conf" in Path("run/.hydra/hydra.yaml").read_text() and Path("run/report.html").exists()
+
+
+def test_each_command_has_its_own_help():
+    said = vacetune("export", "--help").text
+    assert "vacetune export run=... format=... out=... [partner=...]" in said and "replay" not in said
+
+
+@pytest.mark.parametrize(
+    ("typed", "advice"), [("control=[depth,seg]", "-m control=depth,seg"), ("sampling.prompt=[a,b]", "\"'a','b'\"")]
+)
+def test_a_list_where_one_value_goes_is_refused_with_the_line_to_type(typed, advice):
+    assert advice in train("run", *QUICK, typed, status=1).text
+
+
+@pytest.mark.parametrize("multirun", [False, True])
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        *[(text, text) for text in ("A ${seed}", r"a\${seed}", "'Tis a robot", "'A' meets 'B'", "a, b\\", "It's 5\"")],
+        ("'A ${seed}, b'", "A ${seed}, b"),
+        (r"'A \${seed}'", "A ${seed}"),
+    ],
+)
+def test_a_caption_stays_as_typed(typed, meant, multirun):
+    sweep = ["-m", "hydra.sweep.dir=out"] if multirun else ["hydra.run.dir=out/0"]
+    encode("data/a.mkv", noise(5, 64, 96, 3))
+    vacetune("plates", "data=pairs", "data.root=data", "control=edges", f"data.caption={typed}", *sweep)
+    assert Path("out/0/plates/a/caption.txt").read_text() == meant
+
+
+def test_quoted_captions_are_swept():
+    encode("data/a.mkv", noise(5, 64, 96, 3))
+    words = ["data=pairs", "data.root=data", "control=edges", "hydra.sweep.dir=out"]
+    vacetune("plates", "-m", *words, "data.caption='A, ${seed}','B'")
+    assert [Path(f"out/{job}/plates/a/caption.txt").read_text() for job in (0, 1)] == ["A, ${seed}", "B"]

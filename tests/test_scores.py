@@ -3,7 +3,6 @@
 import json
 import math
 import shutil
-import signal
 from pathlib import Path
 
 import pytest
@@ -13,7 +12,6 @@ from tests.support import mini
 from tests.support.cli import QUICK, adapter, column, record, run_in, train, vacetune
 from vacetune.evaluation.report import first_and_last
 from vacetune.evaluation.scorer import Scorer
-from vacetune.training.stop import StopSignals
 
 SCORED = (*QUICK, "validation.every=1")
 
@@ -103,39 +101,3 @@ def test_a_reference_that_would_come_from_a_missing_target_is_refused():
     words = ("sample", "run=run", "data=bundles", "data.root=new", "sampling.steps=1")
     assert "data.reference_frame=null" in run_in("refused", *words, status=1).text
     run_in("without", *words, "data.reference_frame=null")
-
-
-def test_each_command_has_its_own_help():
-    said = vacetune("export", "--help").text
-    assert "vacetune export run=... format=... out=... [partner=...]" in said and "replay" not in said
-
-
-@pytest.mark.parametrize(
-    ("typed", "advice"), [("control=[depth,seg]", "-m control=depth,seg"), ("sampling.prompt=[a,b]", "\"'a','b'\"")]
-)
-def test_a_list_where_one_value_goes_is_refused_with_the_line_to_type(typed, advice):
-    assert advice in train("run", *QUICK, typed, status=1).text
-
-
-class OneRank:
-    def gather(self, value):
-        return [value]
-
-
-def test_a_second_interrupt_stops_at_once_during_the_save_too():
-    with StopSignals(OneRank()) as stop:
-        signal.raise_signal(signal.SIGINT)
-        assert stop.requested() == signal.SIGINT
-        with pytest.raises(KeyboardInterrupt):
-            signal.raise_signal(signal.SIGINT)
-
-
-@pytest.mark.parametrize(("before", "requested"), [(signal.SIG_DFL, signal.SIGHUP), (signal.SIG_IGN, 0)])
-def test_a_hangup_asks_to_save_unless_it_is_ignored(before, requested):
-    own = signal.signal(signal.SIGHUP, before)
-    try:
-        with StopSignals(OneRank()) as stop:
-            signal.raise_signal(signal.SIGHUP)
-            assert stop.requested() == requested
-    finally:
-        signal.signal(signal.SIGHUP, own)

@@ -7,13 +7,17 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from PIL import Image
 from safetensors.torch import load_file
 
 from tests.support import mini
-from tests.support.cli import ROOT, adapter, column, inputs, record, run_in, vacetune
+from tests.support.cli import QUICK, ROOT, adapter, column, inputs, record, run_in, train, vacetune
+from tests.support.media import decode, encode, noise
 from vacetune.data import control
 from vacetune.data.media import inspection
+from vacetune.data.sources.base import FIRST_RULES
 from vacetune.storage import migrations
 from vacetune.wan.adapter_file import AdapterWeights
 from vacetune.wan.settings import MINI_FOLDER
@@ -115,3 +119,40 @@ def test_starting_from_an_adapter_of_another_control_is_said(stored):
 def test_a_record_from_a_later_release_is_refused(stored):
     Path("runs/seg/run.json").write_text(json.dumps(record("runs/seg") | {"format_version": 99}))
     assert "Upgrade vacetune" in vacetune("train", "resume=runs/seg", status=1).text
+
+
+def test_a_stored_run_keeps_its_depth_scale_and_says_so_once(stored):
+    words = ["data=scenes", "data.root=data/scenes", "data.caption=A", "variant=null"]
+    run_in("new", "plates", *words)
+    run_in("old", "plates", *words, "data.reading_rules=1")
+    new, old = ([decode(path) for path in sorted(Path(name).rglob("control.mkv"))] for name in ("new", "old"))
+    assert not np.array_equal(new[0], old[0])
+    said = vacetune("train", "resume=runs/depth", "trainer.steps=4").text
+    assert said.count(FIRST_RULES) == 1 and record("runs/depth")["config"]["data"]["reading_rules"] == 1
+
+
+def test_a_run_under_the_first_rules_keeps_its_ids_split_and_frame_count():
+    """The first rules cut every video to one frame where most clips were photos, and took `1.0` for another episode."""
+    encode("data/v.mkv", noise(5, 64, 96, 3))
+    for name in "abc":
+        Image.fromarray(noise(64, 96, 3, seed=ord(name))).save(f"data/{name}.png")
+    Path("data/metadata.csv").write_text("video,prompt,episode\nv.mkv,V,1\na.png,A,1.0\nb.png,B,2\nc.png,C,2.0\n")
+    words = ["data=pairs", "data.root=data", "control=edges", *QUICK]
+    train("run", *words, "data.reading_rules=1", "frames.count=1")
+    before = record("run")
+    assert FIRST_RULES in vacetune("train", "resume=run", "trainer.steps=3").text
+    assert record("run")["data"] == before["data"] and record("run")["config"]["frames"]["count"] == 1
+    today = record(train("new", *words).folder)
+    assert (
+        len(today["data"]["held_out"]) == 2 != len(before["data"]["held_out"])
+        and today["config"]["frames"]["count"] == 5
+    )
+
+
+def test_a_clip_that_is_now_known_to_be_damaged_stops_a_stored_run_with_a_way_to_go_on(stored):
+    trained = next(id for id in record("runs/seg")["data"]["clips"] if id not in record("runs/seg")["data"]["held_out"])
+    path = Path(record("runs/seg")["config"]["data"]["root"], trained, "control_seg.mkv")
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    assert "data.on_error=skip" in vacetune("train", "resume=runs/seg", "trainer.steps=4", status=1).text
+    said = vacetune("train", "resume=runs/seg", "trainer.steps=4", "data.on_error=skip").text
+    assert "1 damaged and left out" in said and trained not in record("runs/seg")["data"]["clips"]

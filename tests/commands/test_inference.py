@@ -9,6 +9,7 @@ import pytest
 from tests.support.cli import QUICK, column, record, run_in, train, vacetune
 from tests.support.media import BUNDLES, bundle, decode, encode, noise, window
 from vacetune.training import step
+from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.objective import schedule
 from vacetune.wan.settings import MINI_FOLDER
 
@@ -159,3 +160,19 @@ def test_another_frame_policy_or_source_keeps_the_runs_settings(demo):
         "data.max_seg_id: 8 -> 12" in run_in("out", "sample", "run=run", *BUNDLES, "data.max_seg_id=12", status=1).text
     )
     assert "can't be laid over" in run_in("out", "sample", "run=run", "experiment=smoke", status=1).text
+
+
+def test_the_training_root_gives_the_held_out_clips_and_says_how_to_get_all(finished):
+    words = ["sample", f"run={finished}", f"data.root={record(finished)['config']['data']['root']}", "sampling.steps=1"]
+    assert "only the 2 held-out of its 6 clips are used. all_clips=true" in run_in("some", *words).text
+    run_in("all", *words, "all_clips=true")
+    assert [len(list(Path(name).rglob("*.mp4"))) for name in ("some", "all")] == [2, 6]
+
+
+def test_sampling_uses_the_attention_kernel_that_is_named(finished, monkeypatch):
+    used, use_kernels = [], Denoiser.use_kernels
+    monkeypatch.setattr(
+        Denoiser, "use_kernels", lambda self, kernels: used.append(kernels) or use_kernels(self, kernels)
+    )
+    run_in("out", "sample", f"run={finished}", "trainer.attention=math", "clips=1")
+    assert [kernels.inference for kernels in used] == ["math"]

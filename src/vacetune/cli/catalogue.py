@@ -38,11 +38,15 @@ COMMANDS = {
         "Generate videos with a run's adapter",
         "run=DIR sampling.steps=30",
         ("run",),
-        ("partner", "clips"),
+        ("partner", "clips", "all_clips"),
         is_inference=True,
     ),
     "evaluate": Command(
-        "Score the adapter beside the base model", "run=DIR", ("run",), ("partner", "clips"), is_inference=True
+        "Score the adapter beside the base model",
+        "run=DIR",
+        ("run",),
+        ("partner", "clips", "all_clips"),
+        is_inference=True,
     ),
     "compare": Command("Rank finished runs on the same held-out clips", "runs=[DIR,DIR]", ("runs",), ("clips",)),
     "export": Command(

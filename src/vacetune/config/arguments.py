@@ -16,6 +16,7 @@ class Arguments(Settings):
     runs: tuple[UserPath, ...] | None
     partner: UserPath | None
     clips: PositiveInt | None
+    all_clips: bool
     format: Literal["diffusers", "comfyui", "diffsynth", "merged"] | None
     out: UserPath | None
     variant: NonNegativeInt | None

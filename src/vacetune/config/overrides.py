@@ -21,6 +21,7 @@ _PATHS = {
     "resume", "run", "partner", "out", "rgb", "depth", "seg", "mask", "normal",
 }  # fmt: skip
 _QUOTES = "'\""
+_QUOTED_TEXT = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _TEXTS = {
     "caption", "data.caption", "sampling.prompt", "sampling.negative_prompt", "bundle.colours", "bundle.episode",
     "data.target_name", "data.mask_name", "data.reference_name", "data.caption_name", "data.metadata",
@@ -46,8 +47,11 @@ def as_typed(override: str, multirun: bool) -> str:
     """Quote a path or a caption, so that `~`, commas, brackets and non-ASCII letters mean themselves."""
     left, equals, value = override.partition("=")
     key = key_of(override)
-    if not equals or value == "null" or re.fullmatch(r"'.*'|\".*\"", value, re.DOTALL):
+    if not equals or value == "null":
         return override
+    if re.fullmatch(f"{_QUOTED_TEXT}(, *{_QUOTED_TEXT})*" if multirun else _QUOTED_TEXT, value, re.DOTALL):
+        # Within Hydra's own quotes, an escape is already Hydra's too.
+        return re.sub(r"(?<!\\)((?:\\\\)*)\$\{", r"\1\\${", override) if key in _TEXTS else override
     if (key == "sampling.prompt" or key in GROUPS) and re.fullmatch(r"\[[^][]*,[^][]*\]", value):
         choices = [each.strip() for each in value[1:-1].split(",")]
         sweep = (
@@ -55,7 +59,7 @@ def as_typed(override: str, multirun: bool) -> str:
         )
         raise UserError(f"{key} takes one value, not a list. For one job with each, type: -m {key}={sweep}")
     if key in _TEXTS:
-        return f"{left}={quoted(value.replace('${', chr(92) + '${'))}"
+        return f"{left}={quoted(_without_interpolation(value))}"
     if key in _PATHS:
         if not value:
             raise UserError(f"{key}= has no path after it. Is a shell variable empty?")
@@ -68,6 +72,11 @@ def as_typed(override: str, multirun: bool) -> str:
     if key == "adapter.targets" and not multirun and not value.startswith("["):
         return f"{left}=[{value}]"
     return override
+
+
+def _without_interpolation(text: str) -> str:
+    """Escaped for OmegaConf, which reads `${` as an interpolation and halves the backslashes before it."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def options_of(group: str) -> list[str]:

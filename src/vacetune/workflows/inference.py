@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vacetune.config.schema import RunConfig
-from vacetune.console import warn
+from vacetune.console import say, warn
 from vacetune.data.control import Given
 from vacetune.data.types import Clip
 from vacetune.errors import UserError
@@ -31,6 +31,7 @@ class ClipChoice:
     new_data: bool = False  # the config's data was chosen for this job: use all of it, unless it is the run's own
     limit: int | None = None
     ids: tuple[str, ...] = ()  # exactly these clips, whatever the run held out
+    all_clips: bool = False  # those that the run trained on too
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Inference:
         _require_trained_preprocessing(config, record)
         ranks = join_ranks(config)
         inputs = open_inputs(config, ranks, record, needs_target)
-        clips, kind = _named_clips(inputs, choice.ids) if choice.ids else _chosen_clips(inputs, record, choice.new_data)
+        clips, kind = _named_clips(inputs, choice.ids) if choice.ids else _chosen_clips(inputs, record, choice)
         clips = clips[: choice.limit]
         _require_references(config, clips)
         pretrained = Pretrained.open(inputs, ranks, output_dir)
@@ -100,10 +101,11 @@ def _named_clips(inputs: Inputs, ids: tuple[str, ...]) -> tuple[list[Clip], str]
     return [by_id[id] for id in ids], "given"
 
 
-def _chosen_clips(inputs: Inputs, record: RunRecord, new_data: bool) -> tuple[list[Clip], str]:
+def _chosen_clips(inputs: Inputs, record: RunRecord, choice: ClipChoice) -> tuple[list[Clip], str]:
     """All of new data, or else the clips that the run held out; and the word for them."""
     held_out, known = set(record.data.held_out), record.data.clips
-    if new_data and (found := inputs.summary(record).clips) != known:
+    found = inputs.summary(record).clips if choice.new_data or choice.all_clips else known
+    if choice.all_clips or found != known:
         trained = {digest for id, digest in known.items() if id not in held_out}
         if seen := sum(digest in trained for digest in found.values()):
             warn(f"The run was trained on {seen} of these {len(found)} clips.")
@@ -114,4 +116,9 @@ def _chosen_clips(inputs: Inputs, record: RunRecord, new_data: bool) -> tuple[li
     if not (clips := [clip for clip in inputs.clips if clip.id in held_out]):
         root = inputs.config.data.root
         raise UserError(f"None of the run's held-out clips is under {root}. Set data.root to use others.")
+    if choice.new_data:
+        say(
+            f"This is the run's own data, so only the {len(clips)} held-out of its {len(inputs.clips)} clips are used. "
+            "all_clips=true takes them all."
+        )
     return clips, "held-out"

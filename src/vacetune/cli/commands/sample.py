@@ -8,4 +8,9 @@ from vacetune.workflows.trained_run import open_experts
 
 def run(job: Job) -> None:
     experts = open_experts(job.run_path, job.arguments.partner)
-    sample(job.config, experts, job.output_dir, ClipChoice(job.names_data, job.arguments.clips))
+    sample(
+        job.config,
+        experts,
+        job.output_dir,
+        ClipChoice(job.names_data, job.arguments.clips, all_clips=job.arguments.all_clips),
+    )
