@@ -49,7 +49,7 @@ class VideoInfo:
     peak: int  # the largest value; not measured for `rgb`
     spread: int  # the largest difference between channels; not measured for `rgb`
     thumbnails: np.ndarray  # frames x rows x columns: a sparse grid of each frame's brightness, or of its values
-    ends: np.ndarray  # the same grid of the first and last frame, in RGB
+    ends: np.ndarray  # the same grid of the first and last frame, in RGB; only for `rgb`
     form: Form = "video"
     alpha_peak: int | None = None  # the largest opacity, if that was asked for and varies
     hdr: str | None = None  # the name of its transfer function
@@ -183,7 +183,7 @@ def _inspect(
         last_start = known[-1] * time_base if ordered else (first.time or 0) + (len(stamps) - 1) / timing.fps
         # How long the last frame lasts is often not stored, so the longest of the others stands for it.
         longest = max(1 / timing.fps, frame.duration * time_base, *np.diff(timing.times or ()))
-        ends = [pixels_of(each, "rgb", reformatter) for each in ((first, frame) if kind == "rgb" else (first,))]
+        ends = [pixels_of(each, kind, reformatter) for each in (first, frame)] if kind == "rgb" else [values]
         return VideoInfo(
             frames=len(stamps),
             size=Size(*ends[0].shape[:2]),
