@@ -105,6 +105,7 @@ def on_a_large_disk(words):
 def test_preflight_tries_the_real_sizes_on_the_card_with_no_download(demo, card, ranks, status):
     model = "model=vace_1_3b" if ranks == 1 else "model=vace_14b"
     words = [*demo, model, "frames.count=81", "trainer.batch_size=2", "hydra.run.dir=out"]
+    words += ["memory.offload_activations=false"] * status  # or the outcome would depend on the host's memory
     text = null_gpu.run(on_a_large_disk, ["preflight", *words], card=card, ranks=ranks, status=status).text
     report = json.loads(Path("out/preflight.json").read_text())
     assert "Fetching" not in text and report["timed_on"] == "81 frames of 832x480, 1 ref"
