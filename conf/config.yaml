@@ -91,9 +91,12 @@ validation:
 sampling:
   steps: ${model.preset.sampling_steps}
   guidance: ${model.preset.guidance}
-  shift: 5.0
+  solver: ${model.preset.solver}  # euler or unipc
+  shift: ${model.preset.shift}
+  control_scale: 1.0  # VACE's own: what its hints are multiplied by
+  loras: []  # more files to add to the base model, as PATH or PATH:STRENGTH; not in training
   seed: 0
-  strength: 1.0  # of the adapter, in `sample` and `evaluate`
+  strength: 1.0  # of the adapter, except in validation
   prompt: null  # null is each clip's caption
   negative_prompt: ""
 

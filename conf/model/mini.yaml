@@ -34,3 +34,5 @@ preset:
   sample_every: 400
   sampling_steps: 12
   guidance: 1.0
+  solver: euler
+  shift: 5.0

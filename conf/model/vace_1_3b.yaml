@@ -33,3 +33,5 @@ preset:
   sample_every: 500
   sampling_steps: 30
   guidance: 5.0
+  solver: unipc  # as its authors sample it
+  shift: 16.0

@@ -10,3 +10,5 @@ boundary: 875  # the timestep at which they switch, in training and in sampling
 
 preset:
   samples: 0  # sampling during training would load the other expert too
+  solver: euler  # as its authors sample it
+  shift: 12.0

@@ -1,26 +1,31 @@
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
+from diffusers import UniPCMultistepScheduler
 
 from tests.support import mini
 from tests.support.stock import pipeline_arguments, stock_denoiser, stock_pipeline
 from vacetune.config import load_config
+from vacetune.wan import block
 from vacetune.wan.adapter_file import AdapterWeights
 from vacetune.wan.loading import load_for_inference
-from vacetune.wan.sampling import Condition, generate
+from vacetune.wan.sampling import Condition, Prompts, generate
+from vacetune.wan.solvers import UniPC
 
 OPTIONS = {"seed": 7, "steps": 5, "guidance": 3.0, "shift": 4.0}
 
 
-def ours(plates, model, denoiser_of):
+def ours(plates, model, denoiser_of, **options):
     texts = (mini.TEXT.encode(text)["text"] for text in (plates.caption, "blurry"))
-    sampling = load_config().sampling.replace(**OPTIONS)
-    (latents,) = generate(model, denoiser_of, [Condition(mini.latents_of(plates), *texts)], sampling, mini.CPU)
+    sampling = load_config().sampling.replace(**OPTIONS | options)
+    (latents,) = generate(model, denoiser_of, [Condition(mini.latents_of(plates), Prompts(*texts))], sampling, mini.CPU)
     return mini.VAE.decode(latents)
 
 
-def theirs(pipe, plates):
-    options = {"seed": 7, "num_inference_steps": 5, "cfg_scale": 3.0, "sigma_shift": 4.0, "progress_bar_cmd": iter}
+def theirs(pipe, plates, **options):
+    options |= {"seed": 7, "num_inference_steps": 5, "cfg_scale": 3.0, "sigma_shift": 4.0, "progress_bar_cmd": iter}
     video = pipe(plates.caption, "blurry", **pipeline_arguments(plates), **options, output_type="floatpoint")
     return (video[0].permute(1, 2, 3, 0).numpy() + 1) * 127.5
 
@@ -48,3 +53,50 @@ def test_a_pair_of_experts_switches_where_diffsynth_does():
     )
     assert np.abs(video - theirs(pipe, plates)).max() < 0.55
     assert np.abs(video - alone).max() > 10
+
+
+def base_model(_):
+    return load_for_inference(mini.files(), mini.FP32, None)
+
+
+def test_the_control_scale_is_diffsynths():
+    plates, model = mini.random_plates(), load_config().model
+    video = ours(plates, model, base_model, control_scale=0.4)
+    assert np.abs(video - theirs(stock_pipeline(), plates, vace_scale=0.4)).max() < 0.55
+    assert np.abs(video.astype(int) - ours(plates, model, base_model)).max() > 10
+
+
+@pytest.mark.parametrize(("steps", "shift"), [(1, 5), (2, 16), (3, 1), (4, 8), (30, 16), (50, 3)])
+def test_unipc_takes_the_steps_of_diffusers_scheduler(steps, shift):
+    scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=shift)
+    scheduler.set_timesteps(steps)
+    solver = UniPC(steps, shift)
+    assert solver.timesteps.tolist() == scheduler.timesteps.tolist()
+    x = expected = torch.randn(1, 16, 2, 4, 4, generator=torch.Generator().manual_seed(0))
+    for index, timestep in enumerate(scheduler.timesteps):
+        x = solver.step(index, x, torch.sin(2 * x + timestep / 300))
+        expected = scheduler.step(torch.sin(2 * expected + timestep / 300), timestep, expected).prev_sample
+        assert (x - expected).abs().max() < 2e-5
+
+
+def test_new_runs_of_published_models_sample_as_their_authors_do():
+    found = {name: load_config(f"model={name}").sampling for name in ("mini", "vace_1_3b", "vace_14b", "vace_fun_a14b")}
+    assert [(each.solver, each.shift) for each in found.values()] == [
+        ("euler", 5),
+        ("unipc", 16),
+        ("unipc", 16),
+        ("euler", 12),
+    ]
+
+
+def test_what_follows_from_the_text_or_the_context_alone_is_computed_once(monkeypatch):
+    denoiser, uses, linear = base_model(None), Counter(), block.linear
+    monkeypatch.setattr(block, "linear", lambda layer, x: uses.update([layer]) or linear(layer, x))
+    for module in (denoiser.text_embedding, denoiser.vace_patch_embedding):
+        module.register_forward_hook(lambda module, *_: uses.update([module]))
+    ours(mini.random_plates(), load_config().model, lambda _: denoiser, solver="unipc")
+    first = denoiser.vace_blocks[0]
+    assert [
+        uses[each] for each in (first.self_attn.k, first.cross_attn.k, first.cross_attn.v, denoiser.text_embedding)
+    ] == [10, 2, 2, 2]
+    assert uses[first.before_proj] == uses[denoiser.vace_patch_embedding] == 1

@@ -66,7 +66,7 @@ def as_typed(override: str, multirun: bool) -> str:
         swept = multirun and not key.startswith("hydra.") and not Path(value).expanduser().exists()
         paths = value.split(",") if swept else [value]
         return f"{left}={','.join(quoted(str(Path(path).expanduser())) for path in paths)}"
-    if key == "runs" and not re.search("['\"]", value):
+    if key in ("runs", "sampling.loras") and not value.startswith("[{") and not re.search("['\"]", value):
         paths = [path.strip() for path in value.removeprefix("[").removesuffix("]").split(",") if path.strip()]
         return f"{left}=[{','.join(map(quoted, paths))}]"
     if key == "adapter.targets" and not multirun and not value.startswith("["):

@@ -21,7 +21,7 @@ from vacetune.wan.batch import Batch, Latents, Sample
 from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.encoders import VideoEncoder
 from vacetune.wan.objective import squared_errors, timestep_indices_of, weighted_mean
-from vacetune.wan.sampling import Condition, generate
+from vacetune.wan.sampling import Condition, Prompts, generate
 from vacetune.wan.settings import ModelConfig, SamplingConfig
 
 _BANDS = ("loss_high_noise", "loss_mid_noise", "loss_low_noise")
@@ -30,7 +30,7 @@ MIN_PANEL_WIDTH, MAX_PANEL_WIDTH = 288, 832
 
 def condition_of(recipe: Recipe, encodings: EncodingCache, sampling: SamplingConfig) -> Condition:
     texts = map(encodings.caption, sampling.captions(recipe.caption))
-    return Condition(Latents(**encodings.parts(recipe)), *texts)
+    return Condition(Latents(**encodings.parts(recipe)), Prompts(*texts))
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Scorer:
         conditions = self.ranks.run_together(
             lambda: [condition_of(recipes[number], self.encodings, self.sampling) for number in numbers]
         )
-        with progress("Validation samples", len(conditions) * self.sampling.steps, announce=True) as advance:
+        with progress("Validation samples", len(conditions) * self.sampling.passes, announce=True) as advance:
             latents = generate(self.model, denoiser_of, conditions, self.sampling, self.ranks.device, advance)
 
         def finish() -> dict[str, Scores]:

@@ -22,8 +22,7 @@ def validation_seconds(
 
     forward = pass_share * seconds["validation pass"]
     scoring = validation.levels * forward + _encoding_at_each_use(config, seconds)
-    passes_in_a_sample = config.sampling.steps * (1 if config.sampling.guidance == 1 else 2)
-    sample = passes_in_a_sample * forward + seconds.get("decoding a sample", 0)
+    sample = config.sampling.passes * forward + seconds.get("decoding a sample", 0)
     plain = on_each_rank(len(cases)) * scoring
     thorough = on_each_rank(sum(len(case.recipes) for case in cases)) * scoring
     thorough += on_each_rank(len(cases[: validation.samples])) * sample

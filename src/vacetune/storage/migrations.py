@@ -20,6 +20,9 @@ ADDED_KEYS: Mapping[str, Any] = {
     "model.text_encoder_path": None,
     "model.vae_path": None,
     "model.tokenizer_path": None,
+    "sampling.solver": "euler",
+    "sampling.control_scale": 1.0,
+    "sampling.loras": [],
 }
 # The first path of each class that stored runs know by name and that has been moved or renamed, and its present one.
 MOVED_CLASSES: Mapping[str, str] = {

@@ -48,7 +48,7 @@ class AdapterWeights:
             down, up = tensors.get(layer + DOWN), tensors.get(layer + UP)
             if down is None or up is None or down.ndim != 2 or up.ndim != 2 or len(down) != up.shape[1]:
                 raise UserError(f"{path} has no matching lora_A and lora_B for {layer}. Export it again.")
-            alpha = float(tensors.pop(f"{layer}.alpha", _peft_alpha(path, metadata) or len(down)))
+            alpha = float(tensors.pop(f"{layer}.alpha", peft_alpha(path, metadata) or len(down)))
             tensors[layer + UP] = up * (alpha / len(down))
         return adapter_weights
 
@@ -97,7 +97,7 @@ class AdapterWeights:
         return base
 
 
-def _peft_alpha(path: Path, metadata: Mapping[str, str]) -> float | None:
+def peft_alpha(path: Path, metadata: Mapping[str, str]) -> float | None:
     """diffusers keeps alpha in the file's metadata."""
     config = {
         key.rpartition(".")[2]: value for key, value in json.loads(metadata.get("lora_adapter_metadata", "{}")).items()

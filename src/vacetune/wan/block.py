@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from vacetune.wan.attention import Kernels, attend
+from vacetune.wan.constants import Constants, once
 from vacetune.wan.operations import cast_like, layer_norm, linear, rms_norm, rotate
 
 # selective: compute the block again in the backward pass, all but its self-attention.
@@ -42,7 +43,15 @@ class Block(nn.Module):
         return (_compiled() if self.compiled else _run)(self, x, main, *shared)
 
     def compute(
-        self, x: Tensor, main: Tensor | None, text: Tensor, text_bias: Tensor | None, time: Tensor, rope: Tensor
+        self,
+        x: Tensor,
+        main: Tensor | None,
+        text: Tensor,
+        text_bias: Tensor | None,
+        time: Tensor,
+        rope: Tensor,
+        of_text: Constants | None = None,
+        of_context: Constants | None = None,
     ) -> tuple[Tensor, ...]:
         """The block's output, and for a VACE block also its hint to the base model. Each is B x tokens x width.
 
@@ -51,7 +60,7 @@ class Block(nn.Module):
         """
         dtype = text.dtype  # of the matrix products; the residual stream `x` may be wider
         if main is not None:
-            x = linear(self.before_proj, x.to(dtype)) + main
+            x = once(of_context, self, partial(linear, self.before_proj, x.to(dtype))) + main
         shift1, scale1, gate1, shift2, scale2, gate2 = (cast_like(self.modulation, x) + time).chunk(6, dim=1)
 
         own, h = self.self_attn, torch.addcmul(shift1, layer_norm(self.norm1, x), 1 + scale1).to(dtype)
@@ -62,8 +71,9 @@ class Block(nn.Module):
         x = torch.addcmul(x, gate1, linear(own.o, attend(q, k, linear(own.v, h), own.num_heads, self.kernels)))
 
         cross, h = self.cross_attn, layer_norm(self.norm3, x).to(dtype)
-        q, k = rms_norm(cross.norm_q, linear(cross.q, h)), rms_norm(cross.norm_k, linear(cross.k, text))
-        x = x + linear(cross.o, attend(q, k, linear(cross.v, text), cross.num_heads, self.kernels, text_bias))
+        q = rms_norm(cross.norm_q, linear(cross.q, h))
+        k, v = once(of_text, self, lambda: (rms_norm(cross.norm_k, linear(cross.k, text)), linear(cross.v, text)))
+        x = x + linear(cross.o, attend(q, k, v, cross.num_heads, self.kernels, text_bias))
 
         h = torch.addcmul(shift2, layer_norm(self.norm2, x), 1 + scale2).to(dtype)
         x = torch.addcmul(x, gate2, linear(self.ffn[2], functional.gelu(linear(self.ffn[0], h), approximate="tanh")))

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from vacetune.wan.attention import Kernels
 from vacetune.wan.block import Block
+from vacetune.wan.constants import Constants, once
 from vacetune.wan.offload import Offload
 from vacetune.wan.operations import cast_like, linear
 from vacetune.wan.settings import TEXT_TOKENS
@@ -86,22 +87,34 @@ class Denoiser(nn.Module):
         for block in self.all_blocks:
             block.kernels = kernels
 
-    def forward(self, noisy: Tensor, timesteps: Tensor, text: Tensor, context: Tensor) -> Tensor:
+    def forward(
+        self,
+        noisy: Tensor,
+        timesteps: Tensor,
+        text: Tensor,
+        context: Tensor,
+        control_scale: float = 1.0,
+        of_text: Constants | None = None,
+        of_context: Constants | None = None,
+    ) -> Tensor:
         """The predicted velocity, which is noise minus the clean latents, in the shape of `noisy`.
 
         `noisy` is B x 16 x T x H x W and `context` is B x 96 x T x H x W. `text` is B x tokens x width. `timesteps` is
         B values in (0, 1000], which stay fp32 because bf16 can tell only 294 of the 1,000 apart.
+        `control_scale` multiplies the hints. The two `Constants` keep what follows from this text and this context.
         """
         dtype, residual, (frames, rows, columns) = self.compute_dtype, self.residual_dtype, noisy.shape[2:]
         grid = frames, rows // 2, columns // 2
         time = self.time_embedding(sinusoidal_embedding_1d(self.time_width, timesteps.float()).to(residual))
         shared = (
-            *self._embedded_text(text.to(dtype)),
+            *once(of_text, self, lambda: self._embedded_text(text.to(dtype))),
             self.time_projection(time).unflatten(1, (6, self.width)),
             _rope(self.head_width, grid, noisy.device),
+            of_text,
+            of_context,
         )
         x = self.patch_embedding(noisy.to(dtype)).to(residual)
-        control = self.vace_patch_embedding(context.to(dtype)).to(residual)
+        control = once(of_context, self, lambda: self.vace_patch_embedding(context.to(dtype)).to(residual))
         blocks, hint = self.blocks_in_order, None
         blocks[0].kernels.activate()
         for position, block in enumerate(blocks):
@@ -109,7 +122,7 @@ class Denoiser(nn.Module):
                 control, hint = self.offload.run(position, block, control, x if position == 0 else None, *shared)
             else:
                 (x,) = self.offload.run(position, block, x, None, *shared)
-                x, hint = x if hint is None else x + hint, None
+                x, hint = x if hint is None else x.add(hint, alpha=control_scale), None
         return rearrange(self.head(x, time), "b (t h w) (y x c) -> b c t (h y) (w x)", t=frames, h=grid[1], y=2, x=2)
 
     def _embedded_text(self, text: Tensor) -> tuple[Tensor, Tensor | None]:

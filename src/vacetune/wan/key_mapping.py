@@ -50,9 +50,13 @@ def _layers_by_name() -> dict[str, str]:
     return dotted | {spelling.replace(".", "_"): layer for spelling, layer in dotted.items()}
 
 
+def without_prefix(key: str) -> str:
+    return _PREFIX.sub("", key)
+
+
 def published_name(key: str) -> str:
     """Our name for a key in any spelling. One that fits none comes back without its prefix, and will match nothing."""
-    key = _PREFIX.sub("", key)
+    key = without_prefix(key)
     match = _LORA_KEY.fullmatch(key)
     if not match or match["layer"] not in _layers_by_name():
         return key

@@ -1,24 +1,37 @@
-"""Generating latents as DiffSynth's pipeline does, from conditions that are already encoded."""
+"""Generating latents from conditions that are already encoded."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
-from diffsynth.diffusion.flow_match import FlowMatchScheduler
 from torch import Tensor
 
 from vacetune.wan.batch import Latents, seeded_noise
+from vacetune.wan.constants import Constants
 from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.settings import ModelConfig, SamplingConfig
+from vacetune.wan.solvers import Solver, solver_for
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """The embeddings of a prompt and its negative, each tokens x width.
+
+    With `constants`, what the denoisers make of them is kept for later videos, so their weights must not change.
+    """
+
+    text: Tensor
+    negative_text: Tensor
+    constants: tuple[Constants, Constants] | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
 class Condition:
-    """What one video is generated from: its encoded plates, and the embeddings of both prompts."""
+    """What one video is generated from. Without a `seed`, it takes that of the settings."""
 
     latents: Latents
-    text: Tensor
-    negative_text: Tensor
+    prompts: Prompts
+    seed: int | None = None
 
 
 @torch.no_grad()
@@ -28,28 +41,43 @@ def generate(
     conditions: Sequence[Condition],
     settings: SamplingConfig,
     device: torch.device,
-    on_step: Callable[[str], None] = lambda note: None,
+    on_pass: Callable[[str], None] = lambda note: None,
 ) -> list[Tensor]:
     """16 x T x H x W for each condition. All pass through one expert before the next is asked for."""
-    sigmas, timesteps = FlowMatchScheduler.set_timesteps_wan(settings.steps, shift=settings.shift)
-    strides = torch.diff(sigmas, append=torch.zeros(1))
-    states = [_first_noise(condition.latents, settings.seed) for condition in conditions]
+    solvers = [solver_for(settings) for _ in conditions]
+    states = [_first_noise(each.latents, settings.seed if each.seed is None else each.seed) for each in conditions]
     for expert in model.experts:
-        denoiser, (lowest, beyond) = denoiser_of(expert), expert.timesteps
-        for index, condition in enumerate(conditions):
-            x, context = states[index].to(device), condition.latents.context()[None].to(device)
-            text, negative_text = condition.text[None].to(device), condition.negative_text[None].to(device)
-            for timestep, stride in zip(timesteps, strides, strict=True):
-                if lowest <= timestep < beyond:
-                    velocity = denoiser(x, timestep[None].to(device), text, context).float()
-                    if settings.guidance != 1:
-                        unguided = denoiser(x, timestep[None].to(device), negative_text, context).float()
-                        velocity = unguided + settings.guidance * (velocity - unguided)
-                    x = x + velocity * stride
-                    on_step("")
-            states[index] = x.cpu()
+        denoiser = denoiser_of(expert)
+        for place, (condition, solver) in enumerate(zip(conditions, solvers, strict=True)):
+            x = states[place].to(device)
+            states[place] = _denoised(x, denoiser, expert.timesteps, condition, solver, settings, on_pass).cpu()
         del denoiser
     return [x[0, :, condition.latents.reference_count :] for x, condition in zip(states, conditions, strict=True)]
+
+
+def _denoised(
+    x: Tensor,
+    denoiser: Denoiser,
+    timesteps: tuple[float, float],
+    condition: Condition,
+    solver: Solver,
+    settings: SamplingConfig,
+    on_pass: Callable[[str], None],
+) -> Tensor:
+    """`x` after those of the solver's steps that lie within `timesteps`."""
+    prompts, context, of_context = condition.prompts, condition.latents.context()[None].to(x.device), Constants()
+    texts = [text[None].to(x.device) for text in (prompts.text, prompts.negative_text)][: settings.passes_in_a_step]
+    of_texts, on_device = prompts.constants or (Constants(), Constants()), solver.timesteps.to(x.device)
+    for index, timestep in enumerate(solver.timesteps.tolist()):
+        if timesteps[0] <= timestep < timesteps[1]:
+            velocities = []
+            for text, of_text in zip(texts, of_texts, strict=False):
+                inputs = x, on_device[index : index + 1], text, context, settings.control_scale, of_text, of_context
+                velocities.append(denoiser(*inputs).float())
+                on_pass("")
+            guided, unguided = velocities[0], velocities[-1]
+            x = solver.step(index, x, guided if len(texts) == 1 else unguided + settings.guidance * (guided - unguided))
+    return x
 
 
 def _first_noise(latents: Latents, seed: int) -> Tensor:

@@ -1,11 +1,13 @@
 """The config sections that describe a model and how it runs. No torch here, so that a typo is named at once."""
 
+import re
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
     Field,
+    FiniteFloat,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -50,6 +52,10 @@ class ModelConfig(Settings):
         """The parts that have a path of their own, by name."""
         return {part: path for part in MODEL_PARTS if (path := getattr(self, f"{part}_path"))}
 
+    def own_path(self, path: Path) -> Path:
+        """The file that a path means for this denoiser. It differs between two experts."""
+        return path
+
     @property
     def local_folder(self) -> Path | None:
         """None for a model that comes from the hub."""
@@ -93,10 +99,10 @@ class TwoExperts(ModelConfig):
 
     @property
     def part_paths(self) -> dict[str, Path]:
-        return {
-            part: Path(str(path).replace("{expert}", self.expert).replace("{EXPERT}", self.expert.upper()))
-            for part, path in super().part_paths.items()
-        }
+        return {part: self.own_path(path) for part, path in super().part_paths.items()}
+
+    def own_path(self, path: Path) -> Path:
+        return Path(str(path).replace("{expert}", self.expert).replace("{EXPERT}", self.expert.upper()))
 
     @property
     def denoiser_folder(self) -> str:
@@ -163,6 +169,21 @@ class MemoryConfig(Settings):
         return self
 
 
+class StackedLora(Settings):
+    """A LoRA file that is added to the model for sampling. As text it is PATH or PATH:STRENGTH."""
+
+    path: UserPath
+    strength: FiniteFloat = 1.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        if not isinstance(value, str | Path):
+            return value
+        with_strength = re.fullmatch(r"(.+):(-?[\d.]+)", str(value))
+        return {"path": with_strength[1], "strength": with_strength[2]} if with_strength else {"path": value}
+
+
 class SamplingConfig(Settings):
     """How videos are generated, in validation and afterwards."""
 
@@ -173,6 +194,18 @@ class SamplingConfig(Settings):
     strength: float
     prompt: str | None
     negative_prompt: str
+    solver: Literal["euler", "unipc"]
+    control_scale: NonNegativeFloat
+    loras: tuple[StackedLora, ...]
+
+    @property
+    def passes_in_a_step(self) -> int:
+        return 1 if self.guidance == 1 else 2
+
+    @property
+    def passes(self) -> int:
+        """Of the denoiser, for one window."""
+        return self.steps * self.passes_in_a_step
 
     def captions(self, clip_caption: str) -> tuple[str, str]:
         """The prompt and the negative prompt for a clip."""

@@ -47,7 +47,7 @@ def _scores(
     """By clip id."""
     console.say(f"Scoring the {samples_dir.name} model on {console.counted(len(cases), 'clip')}")
     scorer, denoiser_of = inference.pretrained.scorer, partial(inference.denoiser, with_adapter=with_adapter)
-    losses = scorer.losses(denoiser_of(scorer.model), cases, with_gains=True)
+    losses = scorer.losses(denoiser_of(scorer.model, with_loras=False), cases, with_gains=True)
     samples = scorer.samples(denoiser_of, [case.recipe for case in cases], samples_dir)
     return {id: losses[id] | samples[id] for id in losses}
 
@@ -62,7 +62,10 @@ def _losses_by_expert(
             stages = [before, after]
             if name != inference.experts.primary.record.expert:
                 other = replace(scorer, model=expert)
-                stages = [other.losses(inference.denoiser(expert, adapted), cases, False) for adapted in (False, True)]
+                stages = [
+                    other.losses(inference.denoiser(expert, adapted, with_loras=False), cases, False)
+                    for adapted in (False, True)
+                ]
             found[name] = {"base": means(stages[0].values())["loss"], "adapter": means(stages[1].values())["loss"]}
     return found
 

@@ -18,6 +18,7 @@ from vacetune.wan.kernel_choice import choose_kernels
 from vacetune.wan.loading import denoiser_files, empty_denoiser, load_for_inference
 from vacetune.wan.memory import tokens_of
 from vacetune.wan.settings import ModelConfig
+from vacetune.wan.stacked_loras import StackedWeights
 from vacetune.workflows.hardware import join_ranks
 from vacetune.workflows.inputs import Inputs, open_inputs
 from vacetune.workflows.pretrained import Pretrained
@@ -65,13 +66,14 @@ class Inference:
         kernels = choose_kernels(job, config.trainer.attention, ranks, trains=False)
         return cls(inputs, pretrained, experts, clips, kind, kernels)
 
-    def denoiser(self, expert: ModelConfig, with_adapter: bool = True) -> Denoiser:
+    def denoiser(self, expert: ModelConfig, with_adapter: bool = True, with_loras: bool = True) -> Denoiser:
         """Loads an expert. One that no run trained is the base model's."""
         config, storage = self.inputs.config, self.pretrained.storage
         weights = self.experts.weights_for(expert) if with_adapter else None
-        denoiser = load_for_inference(
-            denoiser_files(self.pretrained.folder, expert), storage, weights, config.sampling.strength
+        files = StackedWeights(
+            denoiser_files(self.pretrained.folder, expert), config.sampling.loras * with_loras, expert
         )
+        denoiser = load_for_inference(files, storage, weights, config.sampling.strength)
         denoiser.folds_text = config.trainer.folds_text(storage.device.type)
         denoiser.use_kernels(self.kernels)
         return denoiser

@@ -25,7 +25,7 @@ def sample(
         pretrained.fill_cache(recipes, [text for recipe in recipes for text in sampling.captions(recipe.caption)])
         own = ranks.shard(recipes)
         conditions = [condition_of(recipe, pretrained.encodings, sampling) for recipe in own]
-        with progress("Sampling", len(own) * sampling.steps) as advance:
+        with progress("Sampling", len(own) * sampling.passes) as advance:
             latents = generate(config.model, inference.denoiser, conditions, sampling, ranks.device, advance)
         for recipe, each in zip(own, latents, strict=True):
             video = pretrained.vae.decode(each)[: recipe.real_frames]

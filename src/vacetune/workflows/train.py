@@ -30,6 +30,8 @@ def train(
     keys. `sweep` names the run's group in W&B. `replayed` is the record of a run whose automatic choices are repeated.
     """
     folder = RunFolder(run_dir.absolute())
+    if config.sampling.loras and config.validation.every and config.validation.samples:
+        raise UserError("sampling.loras can't be added to a model under training. Give it to `render` or `sample`.")
     ModelFolder.on_disk(config.model)
     config.data.require_control(config.control)
     ranks = join_ranks(config)

@@ -1,0 +1,101 @@
+"""Other people's LoRAs, such as step-distilled ones, added to the base weights as they are loaded."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from safetensors import safe_open
+from torch import Tensor
+
+from vacetune.errors import UserError
+from vacetune.wan.adapter_file import peft_alpha
+from vacetune.wan.checkpoint_keys import published_key
+from vacetune.wan.key_mapping import without_prefix
+from vacetune.wan.settings import ModelConfig, StackedLora
+from vacetune.wan.weights import Weights, reading
+
+_KEY = re.compile(r"(?P<module>.+?)\.(?P<part>alpha|diff(_b|_m)?|lora[._](A|B|down|up))(\.default)?(\.weight)?")
+# What each kind of tensor is to a weight, and the names that this weight may have after its module's.
+_PARTS = {
+    "A": ("down", [".weight"]),
+    "down": ("down", [".weight"]),
+    "B": ("up", [".weight"]),
+    "up": ("up", [".weight"]),
+    "alpha": ("alpha", [".weight"]),
+    "diff": ("diff", [".weight", ""]),
+    "diff_b": ("diff", [".bias"]),
+    "diff_m": ("diff", [".modulation", ""]),
+}
+
+
+class LoraFile:
+    """The changes that one file makes to a model's weights. Every tensor of it must match one."""
+
+    def __init__(self, path: Path, shapes: Mapping[str, list[int]]) -> None:
+        self.path, self._shapes = path, shapes
+        self._keys: dict[str, dict[str, str]] = defaultdict(dict)  # by the weight's name, and then by part
+        with reading(path), safe_open(path, "pt") as file:
+            found = {key: file.get_slice(key).get_shape() for key in list(file.keys())}
+            self._alpha = peft_alpha(path, file.metadata() or {})
+        # kohya writes a module's name with underscores.
+        names = {name.replace(".", "_"): name for name in shapes}
+        strays = [key for key in found if not self._take(key, names)]
+        if strays or not found:
+            raise UserError(
+                f"{path} has {len(strays)} of {len(found)} tensors that match nothing in this model, or the same "
+                f"weight as another, such as {(strays or ['none'])[0]}. "
+                "Use a LoRA for the text-to-video model of this size."
+            )
+        for name, keys in self._keys.items():
+            self._require_fit(name, {part: found[key] for part, key in keys.items()})
+
+    def change(self, name: str) -> Tensor | None:
+        """What the file adds to the weight of that published name, in fp32."""
+        if name not in self._keys:
+            return None
+        with safe_open(self.path, "pt") as file:
+            parts = {part: file.get_tensor(key).float() for part, key in self._keys[name].items()}
+        changes = [parts["diff"]] if "diff" in parts else []
+        if "down" in parts:
+            rank = len(parts["down"])
+            scale = float(parts.get("alpha", self._alpha or rank)) / rank
+            changes.append(scale * parts["up"].flatten(1) @ parts["down"].flatten(1))
+        first, *others = (each.reshape(self._shapes[name]) for each in changes)
+        return sum(others, first)
+
+    def _take(self, key: str, names: Mapping[str, str]) -> bool:
+        if not (match := _KEY.fullmatch(without_prefix(key))):
+            return False
+        part, endings = _PARTS[re.sub(r"^lora[._]", "", match["part"])]
+        spelled = (published_key("denoiser", match["module"] + ending).replace(".", "_") for ending in endings)
+        name = next((names[each] for each in spelled if each in names), None)
+        return name is not None and self._keys[name].setdefault(part, key) == key
+
+    def _require_fit(self, name: str, parts: Mapping[str, list[int]]) -> None:
+        shape, down, up = self._shapes[name], parts.get("down"), parts.get("up")
+        if parts.keys() != {"diff"} and not (down and up and up[1:2] == down[:1]):
+            raise UserError(f"{self.path} has no matching lora_down and lora_up for {name}. Download it again.")
+        found = [parts["diff"]] if "diff" in parts else []
+        for each in found + ([[up[0], *down[1:]]] if down and up else []):
+            if [side for side in each if side > 1] != [side for side in shape if side > 1]:
+                raise UserError(
+                    f"{self.path} changes {name} by {each}, but the model's is {shape}. "
+                    "Use a LoRA for this size of model."
+                )
+
+
+class StackedWeights(Weights):
+    """A denoiser's weights with LoRA files added. Making one reads only their headers, and checks that they fit."""
+
+    def __init__(self, base: Weights, loras: Sequence[StackedLora], expert: ModelConfig) -> None:
+        self._base = base
+        self.shapes, self.origin, self.own_architectures = base.shapes, base.origin, base.own_architectures
+        self._files = [(LoraFile(expert.own_path(lora.path), base.shapes), lora.strength) for lora in loras]
+
+    def __getitem__(self, name: str) -> Tensor:
+        weight = self._base[name]
+        for file, strength in self._files:
+            if (change := file.change(name)) is not None:
+                weight = weight.float() + strength * change.to(weight.device)
+        return weight
