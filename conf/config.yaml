@@ -6,6 +6,7 @@ defaults:
   - size: fixed
   - letterbox: white
   - augment: default
+  - task: control
   - model: mini
   - adapter: lora
   - logger: wandb

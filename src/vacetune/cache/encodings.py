@@ -73,7 +73,7 @@ class EncodingCache:
         """Encode what is missing, shared among the ranks, and free each encoder when its work is done."""
         recipes = list(recipes) if self.keeps_clips else []
         texts = {self._text_key(caption): caption for caption in sorted(set(captions))}
-        blanks = {self._blank_key(recipe): recipe for recipe in recipes if "vace_mask" not in recipe.clip.layers}
+        blanks = {self._blank_key(recipe): recipe for recipe in recipes if not recipe.has_mask}
         clips = {self._clip_key(recipe): recipe for recipe in recipes}
 
         def encode_missing(

@@ -7,7 +7,7 @@ def entry_bytes(recipe: Recipe, value_bytes: int) -> int:
     """A latent position stands for 8x8 pixels of 4 frames, and holds 16 values for each encoded video."""
     (frames, size, references), layers = recipe.shape, recipe.clip.layers
     for_a_position = 2 * 16 * value_bytes  # the target and the control
-    if "vace_mask" in layers:
+    if recipe.has_mask:
         for_a_position += 16 * value_bytes + 64  # what the mask keeps, and the mask
     if layers & {"fg_mask", "boxes"}:
         for_a_position += 2  # the foreground's share, in fp16

@@ -59,7 +59,7 @@ COMMANDS = {
 }
 _DEFAULTS = {
     "data": "demo", "frames": "random_n", "size": "fixed", "letterbox": "white",
-    "augment": "default", "model": "mini", "adapter": "lora", "logger": "wandb",
+    "augment": "default", "task": "control", "model": "mini", "adapter": "lora", "logger": "wandb",
 }  # fmt: skip
 
 

@@ -14,7 +14,19 @@ from vacetune.errors import UserError
 
 _PACKAGE = Path(__file__).parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
-GROUPS = ("data", "control", "frames", "size", "letterbox", "augment", "model", "adapter", "logger", "experiment")
+GROUPS = (
+    "data",
+    "control",
+    "frames",
+    "size",
+    "letterbox",
+    "augment",
+    "task",
+    "model",
+    "adapter",
+    "logger",
+    "experiment",
+)
 _PATHS = {
     "data.root", "model.path", "cache.dir", "adapter.init", "bundle.reference", "hydra.run.dir", "hydra.sweep.dir",
     "model.denoiser_path", "model.vace_path", "model.text_encoder_path", "model.vae_path", "model.tokenizer_path",

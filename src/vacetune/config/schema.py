@@ -13,6 +13,7 @@ from vacetune.data.control import Control
 from vacetune.data.frames import FramePolicy
 from vacetune.data.letterbox import Letterbox
 from vacetune.data.sources.base import NEWEST_RULES, Source
+from vacetune.data.tasks import TaskConfig
 from vacetune.data.types import Clip
 from vacetune.errors import UserError
 from vacetune.evaluation.settings import ValidationConfig
@@ -61,6 +62,7 @@ class RunConfig(Settings):
     size: Annotated[SizePolicy, _target_of(SizePolicy), Mark.FIXED_BY_TRAINING]
     letterbox: Annotated[Letterbox, _target_of(Letterbox), Mark.FIXED_BY_TRAINING]
     augment: dict[str, Annotated[Augmentation, _target_of(Augmentation)]]
+    task: TaskConfig
     model: Annotated[ModelConfig, _target_of(ModelConfig)]
     adapter: Annotated[AdapterConfig, _target_of(AdapterConfig, only=(Lora, Full))]
     logger: Annotated[Logger, _target_of(Logger, only=(Wandb, Logger)), Mark.OPERATIONAL]

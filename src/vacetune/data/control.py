@@ -51,6 +51,7 @@ class Control(Settings):
     name: ClassVar[str]
     layers: ClassVar[frozenset[str]]
     channels: ClassVar[tuple[str, ...]] = ()  # the layer in each of R, G and B, if they differ
+    starts_anew: ClassVar[bool] = False  # whether a frame's control depends on where its window starts
 
     @abstractmethod
     def draw(self, frame: Layers, size: Size, max_seg_id: int) -> np.ndarray:
@@ -118,6 +119,7 @@ class Warp(Control):
 
     name = "warp"
     layers = frozenset({"kept", "cameras"})
+    starts_anew = True
 
     def draw(self, frame: Layers, size: Size, max_seg_id: int) -> np.ndarray:
         return _grey_where_generated(frame)

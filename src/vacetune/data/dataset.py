@@ -1,6 +1,6 @@
 """The one place where Recipes become Plates, for training and for every other command."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -17,6 +17,7 @@ from vacetune.data.letterbox import CENTRED, Letterbox
 from vacetune.data.media.stills import read_still
 from vacetune.data.recipe import Recipe
 from vacetune.data.sources.base import Source
+from vacetune.data.tasks import PLAIN_CONTROL, TaskConfig, TaskName
 from vacetune.data.types import Clip, Layers, Plates, Size
 from vacetune.errors import UserError
 from vacetune.randomness import generator
@@ -39,6 +40,7 @@ class PlateDataset:
     letterbox: Letterbox
     augment: Mapping[str, Augmentation]
     variant_seed: int
+    tasks: TaskConfig = PLAIN_CONTROL
 
     def plain_recipe(self, clip: Clip, size: Size | None = None) -> Recipe:
         """The clip as validation and sampling see it."""
@@ -58,7 +60,15 @@ class PlateDataset:
                 effects.append((augmentation, values))
         indices, real_frames = self._choose_frames(clip, generator(*key, "window"))
         reference_frame = self.source.stand_in_frame(clip, indices, generator(*key, "reference"))
-        return Recipe(clip, indices, real_frames, view, caption, reference_frame, tuple(effects))
+        recipe = Recipe(clip, indices, real_frames, view, caption, reference_frame, tuple(effects))
+        return replace(recipe, task=self.tasks.draw(recipe.shape, real_frames, generator(*key, "task")))
+
+    def task_recipes(self, recipe: Recipe) -> dict[TaskName, Recipe]:
+        """A plain recipe under each trained task that suits it, with choices that depend on its clip alone."""
+        return {
+            name: replace(recipe, task=self.tasks.instance(name, recipe.real_frames, generator(recipe.clip.id, name)))
+            for name in self.tasks.possible(recipe.shape, recipe.real_frames)
+        }
 
     def _choose_frames(self, clip: Clip, rng: np.random.Generator | None) -> tuple[tuple[int, ...], int]:
         """A photo trains as one frame, and is not padded to a video."""
@@ -69,55 +79,47 @@ class PlateDataset:
         effects = [(augmentation.identity(), values) for augmentation, values in recipe.effects]
         swap = recipe.swap and (recipe.swap[0], self.key(recipe.swap[1]))
         choices = recipe.indices, recipe.real_frames, asdict(recipe.view), recipe.reference_frame, effects, swap
-        return digest([self._identity, recipe.clip.digest, choices])
+        task = [] if recipe.task.name == "control" else [asdict(recipe.task)]
+        return digest([self._identity, recipe.clip.digest, choices, *task])
 
     @cached_property
     def _identity(self) -> list[Any]:
         return [RENDER_VERSION, self.source.pixel_identity(), self.control.identity(), self.letterbox.identity()]
 
     def __getitem__(self, recipe: Recipe) -> Plates:
-        videos: dict[str, np.ndarray] = {}
-        for position, frame in enumerate(self._frames(recipe)):
-            for name, pixels in frame.items():
-                if position == 0:
-                    videos[name] = np.empty((len(recipe.indices), *pixels.shape), np.uint8)
-                videos[name][position] = pixels
-        plates = Plates(
-            target=videos.get("target"),
-            control=videos["control"],
-            references=tuple(self._references(recipe)),
-            fg_mask=videos.get("fg_mask"),
-            vace_mask=videos.get("vace_mask"),
-            caption=recipe.caption,
-            real_frames=recipe.real_frames,
-        )
-        # Otherwise new pixels would be cached under the digest of the old ones.
-        if stamp(recipe.clip.paths) != recipe.clip.stamp and contents_digest(recipe.clip) != recipe.clip.digest:
-            raise UserError(f"The files of {recipe.clip.id} changed after they were checked. Start again.")
-        return self._swapped(plates, *recipe.swap) if recipe.swap else plates
+        plates = plates_of(self.stream(recipe), len(recipe.indices), recipe.real_frames)
+        plates = replace(plates, references=tuple(self.references(recipe)), caption=recipe.caption)
+        require_unchanged(recipe.clip)
+        return recipe.task.apply(self._swapped(plates, *recipe.swap) if recipe.swap else plates)
 
-    def _frames(self, recipe: Recipe) -> Iterator[Layers]:
+    def stream(self, recipe: Recipe) -> Iterator[Layers]:
+        """The recipe's frames one at a time, as `draw` gives them. Its task is not applied."""
         layers = recipe.clip.layers & (self.control.layers | _ALWAYS_READ)
-        size = recipe.view.size
         for _, raw in zip(recipe.indices, self.source.read(recipe.clip, layers, recipe.indices), strict=True):
-            _require_layer_shapes(recipe.clip, raw)
-            frame = {name: _augmented(recipe, name, recipe.view.apply(name, pixels)) for name, pixels in raw.items()}
-            if "given" in frame and "vace_mask" in frame:
-                # What the mask keeps of a control is the target's own pixels, so it changes colour with them.
-                kept = _augmented(recipe, "kept", recipe.view.apply("given", raw["given"]))
-                frame["given"] = np.where(frame["vace_mask"][..., None] > 0, frame["given"], kept)
-            control = self.control.draw(frame, size, self.source.max_seg_id)
-            for augmentation, values in recipe.effects:
-                control = augmentation.on_control(values, control, self.control.channels)
-            if "boxes" in frame and "fg_mask" not in frame:
-                frame["fg_mask"] = np.zeros(size, np.uint8)
-                for x0, y0, x1, y1 in box_pixels(frame["boxes"], size):
-                    frame["fg_mask"][y0:y1, x0:x1] = 255
-            yield {"control": control} | {
-                name: frame[name] for name in ("target", "fg_mask", "vace_mask") if name in frame
-            }
+            yield self.draw(recipe, raw)
 
-    def _references(self, recipe: Recipe) -> Iterator[np.ndarray]:
+    def draw(self, recipe: Recipe, raw: Layers) -> Layers:
+        """From one frame's layers at the clip's own size to its control, and its target and masks if it has them."""
+        _require_layer_shapes(recipe.clip, raw)
+        size = recipe.view.size
+        frame = {name: _augmented(recipe, name, recipe.view.apply(name, pixels)) for name, pixels in raw.items()}
+        if "given" in frame and "vace_mask" in frame:
+            # What the mask keeps of a control is the target's own pixels, so it changes colour with them.
+            kept = _augmented(recipe, "kept", recipe.view.apply("given", raw["given"]))
+            frame["given"] = np.where(frame["vace_mask"][..., None] > 0, frame["given"], kept)
+        control = self.control.draw(frame, size, self.source.max_seg_id)
+        for augmentation, values in recipe.effects:
+            control = augmentation.on_control(values, control, self.control.channels)
+        if "boxes" in frame and "fg_mask" not in frame:
+            frame["fg_mask"] = np.zeros(size, np.uint8)
+            for x0, y0, x1, y1 in box_pixels(frame["boxes"], size):
+                frame["fg_mask"][y0:y1, x0:x1] = 255
+        return {"control": control} | {
+            name: frame[name] for name in ("target", "fg_mask", "vace_mask") if name in frame
+        }
+
+    def references(self, recipe: Recipe) -> Iterator[np.ndarray]:
+        """Each on its canvas, at the recipe's size."""
         images = [read_still(path) for path in recipe.clip.references]
         if recipe.reference_frame is not None:
             # Only a user's own mask hides part of the target. A warp's mask marks what the first camera didn't see.
@@ -133,7 +135,7 @@ class PlateDataset:
 
     def _swapped(self, plates: Plates, part: str, donor: Recipe) -> Plates:
         if part == "reference":
-            theirs = list(self._references(donor))
+            theirs = list(self.references(donor))
             return replace(plates, references=tuple(theirs[n % len(theirs)] for n in range(len(plates.references))))
         other = self[donor]
         if part == "control":
@@ -141,6 +143,24 @@ class PlateDataset:
         channel = self.control.channels.index(part)
         plates.control[..., channel] = other.control[..., channel]
         return plates
+
+
+def plates_of(frames: Iterable[Layers], count: int, real_frames: int) -> Plates:
+    """`count` frames as `PlateDataset.draw` gives them, stacked. They have no reference and no caption yet."""
+    videos: dict[str, np.ndarray] = {}
+    for position, frame in enumerate(frames):
+        for name, pixels in frame.items():
+            if position == 0:
+                videos[name] = np.empty((count, *pixels.shape), np.uint8)
+            videos[name][position] = pixels
+    masks = videos.get("fg_mask"), videos.get("vace_mask")
+    return Plates(videos.get("target"), videos["control"], (), *masks, "", real_frames)
+
+
+def require_unchanged(clip: Clip) -> None:
+    """Otherwise new pixels would be stored under the digest of the old ones."""
+    if stamp(clip.paths) != clip.stamp and contents_digest(clip) != clip.digest:
+        raise UserError(f"The files of {clip.id} changed after they were checked. Start again.")
 
 
 def _augmented(recipe: Recipe, layer: str, frame: np.ndarray) -> np.ndarray:

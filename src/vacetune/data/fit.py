@@ -27,6 +27,11 @@ class View:
         scaled = Size(round(source.height * scale), round(source.width * scale))
         return cls(scaled, size, (scaled.height - size.height) // 2, (scaled.width - size.width) // 2)
 
+    @classmethod
+    def whole(cls, size: Size) -> "View":
+        """All of a frame, stretched to `size`."""
+        return cls(size, size, 0, 0)
+
     def apply(self, layer: str, frame: np.ndarray) -> np.ndarray:
         """One frame of a layer, from the clip's own size to `size`. Boxes stay fractions of the frame."""
         if layer == "boxes":

@@ -1,15 +1,16 @@
 """A clip with every choice made."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vacetune.data.augment import Augmentation, Values
 from vacetune.data.fit import View
+from vacetune.data.tasks import Task
 from vacetune.data.types import Clip, Shape
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that decides one sample's pixels: a clip, its frames, its crop and its augmentation values."""
+    """All that decides one sample's pixels: a clip, its frames, its crop, its augmentation values and its task."""
 
     clip: Clip
     indices: tuple[int, ...]
@@ -20,6 +21,12 @@ class Recipe:
     effects: tuple[tuple[Augmentation, Values], ...] = ()
     # To measure control gain: "control", "reference" or one channel's name, and the recipe that it is taken from.
     swap: "tuple[str, Recipe] | None" = None
+    task: Task = field(default_factory=Task)
+
+    @property
+    def has_mask(self) -> bool:
+        """Whether its plates have an inpainting mask."""
+        return self.task.has_mask("vace_mask" in self.clip.layers)
 
     @property
     def shape(self) -> Shape:

@@ -17,7 +17,7 @@ from vacetune.storage.memo import Memo, stamp
 from vacetune.threads import cores, prefetch_map
 
 # Raise it when a source's checks or its Clips change, so that remembered results are not used.
-SCAN_VERSION = 3
+SCAN_VERSION = 4
 _CLIPS = TypeAdapter(list[Clip])
 
 

@@ -70,6 +70,7 @@ class Clip:
     stamp: str = ""  # of the files' sizes and times; the scan fills it in
     # For each video's role, the frame index and timestamp of some key frames. They decide speed, and never a pixel.
     seek_hints: dict[str, list[list[int]]] = field(default_factory=dict)
+    start: int | None = None  # of a window that was cut from its episode: its first frame's place there
 
     @property
     def paths(self) -> list[Path]:

@@ -5,19 +5,25 @@ from dataclasses import dataclass, replace
 
 from vacetune.data.dataset import PlateDataset
 from vacetune.data.recipe import Recipe
+from vacetune.data.tasks import TaskName
 from vacetune.data.types import Clip
 
 
 @dataclass(frozen=True)
 class ValidationCase:
-    """One clip as validation sees it, and the same with another clip's control or reference swapped in."""
+    """One clip as validation sees it, the same with another clip's control or reference, and under each task."""
 
     recipe: Recipe
     swapped: dict[str, Recipe]  # by the name of the gain that each measures
+    tasks: dict[TaskName, Recipe]  # for a run that trains more than plain control
 
     @property
     def recipes(self) -> list[Recipe]:
-        return [self.recipe, *self.swapped.values()]
+        return [self.recipe, *self.swapped.values(), *self.other_tasks.values()]
+
+    @property
+    def other_tasks(self) -> dict[TaskName, Recipe]:
+        return {name: recipe for name, recipe in self.tasks.items() if name != "control"}
 
 
 def validation_cases(dataset: PlateDataset, clips: Sequence[Clip], donors: Sequence[Clip]) -> list[ValidationCase]:
@@ -39,4 +45,4 @@ def _case(dataset: PlateDataset, clip: Clip, donors: Sequence[Clip]) -> Validati
         plain = (dataset.plain_recipe(other, recipe.view.size) for other in others)
         if reference_donor := next((each for each in plain if each.shape.references), None):
             swapped["control_gain_reference"] = replace(recipe, swap=("reference", reference_donor))
-    return ValidationCase(recipe, swapped)
+    return ValidationCase(recipe, swapped, {} if dataset.tasks.names == ["control"] else dataset.task_recipes(recipe))

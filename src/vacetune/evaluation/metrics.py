@@ -8,8 +8,16 @@ from skimage.color import rgb2gray
 from skimage.feature import canny
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
+from vacetune.data.tasks import TASK_NAMES
+
 Scores = dict[str, float]
 MAX_PSNR = 100.0
+
+
+def task_score(name: str) -> str:
+    return f"task/{name}/loss"
+
+
 MEANINGS = {
     "loss": "Held-out loss at fixed noise; lower is better",
     "loss_high_noise": "The noisiest third of the schedule: layout and colour",
@@ -17,6 +25,7 @@ MEANINGS = {
     "loss_low_noise": "The cleanest third: detail",
     "loss_foreground": "Inside the foreground mask",
     "loss_background": "Outside it",
+    **{task_score(name): f"Under the task `{name}`, of the pixels that are not given" for name in TASK_NAMES},
     "psnr": "dB against the target; higher is better",
     "psnr_foreground": "The same, inside the mask",
     "ssim": "Structural similarity; 1 is identical",

@@ -26,7 +26,7 @@ def target_digest(clip: Clip) -> str:
 
 def set_key(metric: str) -> str:
     """The key of the row that names the set of a metric such as `val/psnr`."""
-    return LOSS_SET if metric.startswith(("val/loss", "val/control_gain")) else SAMPLE_SET
+    return LOSS_SET if metric.startswith(("val/loss", "val/control_gain")) or metric.endswith("/loss") else SAMPLE_SET
 
 
 def comparable_rows(rows: Sequence[Row], metric: str) -> list[Row]:

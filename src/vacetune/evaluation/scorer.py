@@ -16,10 +16,10 @@ from vacetune.data.media.video_writer import write_video
 from vacetune.data.recipe import Recipe
 from vacetune.distributed.ranks import Ranks
 from vacetune.evaluation.cases import ValidationCase
-from vacetune.evaluation.metrics import Scores, video_scores
+from vacetune.evaluation.metrics import Scores, task_score, video_scores
 from vacetune.wan.batch import Batch, Latents, Sample
 from vacetune.wan.denoiser import Denoiser
-from vacetune.wan.encoders import VideoEncoder
+from vacetune.wan.encoders import VideoEncoder, latent_shares
 from vacetune.wan.objective import squared_errors, timestep_indices_of, weighted_mean
 from vacetune.wan.sampling import Condition, Prompts, generate
 from vacetune.wan.settings import ModelConfig, SamplingConfig
@@ -29,8 +29,8 @@ MIN_PANEL_WIDTH, MAX_PANEL_WIDTH = 288, 832
 
 
 def condition_of(recipe: Recipe, encodings: EncodingCache, sampling: SamplingConfig) -> Condition:
-    texts = map(encodings.caption, sampling.captions(recipe.caption))
-    return Condition(Latents(**encodings.parts(recipe)), Prompts(*texts))
+    text, negative_text = map(encodings.caption, sampling.captions(recipe.caption))
+    return Condition(Latents(**encodings.parts(recipe)), Prompts(text, negative_text))
 
 
 @dataclass(frozen=True)
@@ -57,15 +57,17 @@ class Scorer:
         """By clip id. A swapped recipe gets the same noise as its clip, so that their difference is the swap's."""
         work = [(case.recipe.clip.id, "", case.recipe) for case in cases]
         work += [(case.recipe.clip.id, *item) for case in cases for item in case.swapped.items() if with_gains]
+        work += [(case.recipe.clip.id, *item) for case in cases for item in case.other_tasks.items()]
         own = self.ranks.padded_shard(work)
         passes = len(own) * -(-self.timestep_count // self.micro_batch_size)
         with progress("Validation loss", passes, announce=True) as advance:
             mine = {(id, name): self._losses(denoiser, recipe, advance) for id, name, recipe in own}
         found = {key: scores for shard in self.ranks.gather(mine) for key, scores in shard.items()}
         clips = {id: found[id, ""] for id, name, _ in work if not name}
-        for id, name, _ in work:
-            if name:
-                clips[id][name] = found[id, name]["loss"] - clips[id]["loss"]
+        for case in cases:
+            id = case.recipe.clip.id
+            gains = {name: found[id, name]["loss"] - found[id, ""]["loss"] for name in case.swapped if with_gains}
+            clips[id] |= gains | {task_score(name): found.get((id, name), clips[id])["loss"] for name in case.tasks}
         return clips
 
     def samples(
@@ -109,7 +111,12 @@ class Scorer:
             on_pass("")
         errors = torch.cat(by_batch)
         # A reference frame is nearly free to denoise, so counting it would favour the run with more of them.
-        by_timestep = weighted_mean(errors, torch.add(*latents.regions()))
+        counted = torch.add(*latents.regions())
+        if recipe.task.name != "control":
+            # And so is whatever the task gives.
+            generated = recipe.task.generated(len(recipe.indices), *recipe.view.size, recipe.real_frames)
+            counted[latents.reference_count :] *= latent_shares(generated)
+        by_timestep = weighted_mean(errors, counted)
         scores, bands = {"loss": by_timestep.mean()}, torch.tensor(timestep_indices) * len(_BANDS) // 1000
         scores |= {name: by_timestep[bands == band].mean() for band, name in enumerate(_BANDS) if band in bands}
         if latents.foreground is not None:

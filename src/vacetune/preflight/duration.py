@@ -23,7 +23,7 @@ def validation_seconds(
     forward = pass_share * seconds["validation pass"]
     scoring = validation.levels * forward + _encoding_at_each_use(config, seconds)
     sample = config.sampling.passes * forward + seconds.get("decoding a sample", 0)
-    plain = on_each_rank(len(cases)) * scoring
+    plain = on_each_rank(sum(1 + len(case.other_tasks) for case in cases)) * scoring
     thorough = on_each_rank(sum(len(case.recipes) for case in cases)) * scoring
     thorough += on_each_rank(len(cases[: validation.samples])) * sample
     due = [step for step in range(last_step + 1) if validation.is_due(step, last_step)]

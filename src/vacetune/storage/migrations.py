@@ -24,6 +24,21 @@ ADDED_KEYS: Mapping[str, Any] = {
     "sampling.control_scale": 1.0,
     "sampling.loras": [],
 }
+# Likewise each whole section.
+ADDED_SECTIONS: Mapping[str, Any] = {
+    "task": {
+        "weights": {
+            "control": 1,
+            "continuation": 0,
+            "first_last": 0,
+            "inpainting": 0,
+            "outpainting": 0,
+            "reference": 0,
+        },
+        "given_frames": [1, 5],
+        "degrade_probability": 0.8,
+    },
+}
 # The first path of each class that stored runs know by name and that has been moved or renamed, and its present one.
 MOVED_CLASSES: Mapping[str, str] = {
     "vacetune.wan.settings.Model": "vacetune.wan.settings.ModelConfig",
@@ -34,7 +49,8 @@ MOVED_CLASSES: Mapping[str, str] = {
 def migrate_record(stored: Mapping[str, Any], path: Path) -> dict[str, Any]:
     """The contents of a `run.json` of any released version, in today's form."""
     require_version(path, stored["format_version"], RUN_VERSION)
-    record = {**stored, "format_version": RUN_VERSION, "config": migrate_config(stored["config"])}
+    config = migrate_config({**ADDED_SECTIONS, **stored["config"]})
+    record = {**stored, "format_version": RUN_VERSION, "config": config}
     if stored["format_version"] == 1:
         # Its clip digests can't be converted without the data, so they are kept, and marked for what they are.
         record["data"] = {**stored["data"], "digest_version": 1}

@@ -1,7 +1,7 @@
 """The text encoder and the VAE. Each loads on first use, so that a full cache never loads them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -132,22 +132,31 @@ class VideoEncoder(_Encoder):
 
     def encode(self, plates: Plates) -> dict[str, Tensor]:
         """The parts from which `Latents` builds the context."""
-        control = _signed(plates.control)
-        parts = {"real": _per_latent_frame((torch.arange(len(plates.control)) < plates.real_frames).float())}
+        parts = self.encode_control(plates)
         if plates.vace_mask is not None:
-            generated = torch.from_numpy(plates.vace_mask > 0)
-            parts["kept"] = self._latent(control * ~generated)
-            parts["mask"] = _folded_mask(generated)
-            control *= generated
-        parts["control"] = self._latent(control)
+            parts |= self.encode_kept(plates.control, plates.vace_mask)
         if plates.target is not None:
             parts["target"] = self._latent(_signed(plates.target))
-        if plates.references:
-            parts["references"] = torch.cat([self._latent(_signed(image[None])) for image in plates.references], dim=1)
         if plates.fg_mask is not None:
-            share = functional.avg_pool2d(torch.from_numpy(plates.fg_mask > 0).float(), 8)
-            parts["foreground"] = _per_latent_frame(share).half()  # exact: each value is a multiple of 1/256
-        return parts
+            parts["foreground"] = latent_shares(plates.fg_mask > 0).half()  # exact: each value is a multiple of 1/256
+        return parts | self.encode_references(plates.references)
+
+    def encode_control(self, plates: Plates) -> dict[str, Tensor]:
+        """The part of the control that is to be generated, and which latent frames are not padding."""
+        control = _signed(plates.control)
+        if plates.vace_mask is not None:
+            control *= torch.from_numpy(plates.vace_mask > 0)
+        real = _per_latent_frame((torch.arange(len(plates.control)) < plates.real_frames).float())
+        return {"control": self._latent(control), "real": real}
+
+    def encode_kept(self, control: np.ndarray, mask: np.ndarray) -> dict[str, Tensor]:
+        """The part of a T x H x W x 3 control that its mask keeps, and that mask."""
+        generated = torch.from_numpy(mask > 0)
+        return {"kept": self._latent(_signed(control).mul_(~generated)), "mask": _folded_mask(generated)}
+
+    def encode_references(self, images: Sequence[np.ndarray]) -> dict[str, Tensor]:
+        latents = [self._latent(_signed(image[None])) for image in images]
+        return {"references": torch.cat(latents, dim=1)} if latents else {}
 
     def encode_blank(self, frames: int, size: Size) -> dict[str, Tensor]:
         """With no mask nothing is kept, and VACE expects the encoding of a mid-grey clip there, not zeros."""
@@ -183,6 +192,11 @@ class VideoEncoder(_Encoder):
             # DiffSynth leaves the features of the last frames on the device: 1.4 GB at 480p.
             if hasattr(self.module.model, "clear_cache"):
                 self.module.model.clear_cache()
+
+
+def latent_shares(mask: np.ndarray) -> Tensor:
+    """For each latent position, the share of its pixels that are on in a T x H x W boolean mask."""
+    return _per_latent_frame(functional.avg_pool2d(torch.from_numpy(mask).float(), LATENT_PIXELS))
 
 
 def _signed(frames: np.ndarray) -> Tensor:

@@ -49,6 +49,8 @@ class Review:
     uses: list[ClipUse] = field(default_factory=list)
     buckets: list[tuple[object, int, int]] = field(default_factory=list)
     sheets: list[dict[str, str]] = field(default_factory=list)
+    tasks: Counter[str] = field(default_factory=Counter)  # how many of the training variants have each
+    task_sheets: list[dict[str, str]] = field(default_factory=list)
     cache_bytes: int = 0
 
 
@@ -66,6 +68,9 @@ def check(config: RunConfig, output_dir: Path) -> list[str]:
     if clips:
         console.table(["bucket", "training clips", "held-out clips"], review.buckets)
         console.say("\n".join(_described(review.uses)))
+    if review.tasks:
+        shares = (f"{name} {count / review.tasks.total():.0%}" for name, count in review.tasks.most_common())
+        console.say(f"Tasks of the training variants: {', '.join(shares)}")
     size = f"{review.cache_bytes / 1e9:.1f} GB" if review.cache_bytes > 1e9 else f"{review.cache_bytes / 1e6:.1f} MB"
     summary = (
         f"{counted(len(clips), 'good clip')}, {counted(len(faults), 'fault')}, "
@@ -82,6 +87,7 @@ def check(config: RunConfig, output_dir: Path) -> list[str]:
         buckets=review.buckets,
         uses=review.uses,
         sheets=review.sheets,
+        task_sheets=review.task_sheets,
     )
     console.say(f"{summary}\nContact sheets: {report}")
     return faults
@@ -109,14 +115,27 @@ def _review(inputs: Inputs, scanned: list[Notice]) -> Review:
     ]
     recipes = inputs.recipes_after(0)
     review.uses = _uses(inputs, recipes)
+    if config.task.names != ["control"]:
+        _review_tasks(inputs, review)
     value_bytes = 4 if config.model.dtype == "float32" else 2
     review.cache_bytes = sum(entry_bytes(recipe, value_bytes) for recipe in recipes) * config.cache.enabled
 
     warned = {each.subject for each in review.notices}
     shown = sorted(clips, key=lambda clip: clip.id not in warned)[:MAX_SHEETS]
-    sheets = prefetch_map(lambda clip: _sheet(dataset, clip), shown, 2)
+    sheets = prefetch_map(lambda clip: _sheet(dataset, dataset.plain_recipe(clip)), shown, 2)
     review.sheets = list(console.with_progress("Drawing sheets", sheets, len(shown)))
     return review
+
+
+def _review_tasks(inputs: Inputs, review: Review) -> None:
+    trained = inputs.plan.recipes(range(1, inputs.config.trainer.steps + 1))
+    review.tasks = Counter(recipe.task.name for recipe in trained)
+    for name in inputs.config.task.names:
+        if example := next((recipe for recipe in trained if recipe.task.name == name), None):
+            review.task_sheets.append(_sheet(inputs.dataset, example) | {"task": name})
+        else:
+            text = f"No variant has the task `{name}`, so it is not trained. Raise its weight or cache.variants."
+            review.notices.append(Notice("", text))
 
 
 def _uses(inputs: Inputs, recipes: list[Recipe]) -> list[ClipUse]:
@@ -148,7 +167,7 @@ def _described(uses: list[ClipUse]) -> Iterator[str]:
     )
 
 
-def _sheet(dataset: PlateDataset, clip: Clip) -> dict[str, str]:
-    sheet = contact_sheet(dataset[dataset.plain_recipe(clip)], dataset.control.channels)
+def _sheet(dataset: PlateDataset, recipe: Recipe) -> dict[str, str]:
+    clip, sheet = recipe.clip, contact_sheet(dataset[recipe], dataset.control.channels)
     jpeg = cv2.imencode(".jpg", sheet[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 92])[1]
     return {"id": clip.id, "caption": clip.caption, "jpeg": base64.b64encode(jpeg.tobytes()).decode()}

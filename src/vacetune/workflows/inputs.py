@@ -48,7 +48,7 @@ class Inputs:
             split = Split.recorded(clips, earlier.data.held_out)
         else:
             split = Split.of(clips, config.data.val_fraction)
-        return cls(config, clips, skipped, PlateDataset(*sections, config.cache.seed), split)
+        return cls(config, clips, skipped, PlateDataset(*sections, config.cache.seed, config.task), split)
 
     @cached_property
     def plan(self) -> Plan:

@@ -32,10 +32,11 @@ def write_plates(config: RunConfig, out: Path, variant: int | None = 0) -> None:
 
     def write(clip: Clip) -> dict[str, str]:
         plain = variant is None or clip.id in held_out
-        plates = dataset[dataset.plain_recipe(clip) if plain else dataset.training_recipe(clip, variant or 0)]
-        return _write_clip(plates, out, clip.id, dataset.frames.rate(clip)) | {
-            "episode": spreadsheet_text(clip.episode)
-        }
+        recipe = dataset.plain_recipe(clip) if plain else dataset.training_recipe(clip, variant or 0)
+        row = _write_clip(dataset[recipe], out, clip.id, dataset.frames.rate(clip))
+        if config.task.names != ["control"]:
+            (out / clip.id / "task.txt").write_text(recipe.task.name)
+        return row | {"episode": spreadsheet_text(clip.episode)}
 
     rows = list(
         with_progress("Writing plates", prefetch_map(write, inputs.clips, config.trainer.workers), len(inputs.clips))
@@ -45,6 +46,8 @@ def write_plates(config: RunConfig, out: Path, variant: int | None = 0) -> None:
         writer.writeheader()
         writer.writerows(rows)
     say(f"Wrote the plates of {counted(len(rows), 'clip')} to {out}")
+    if variant is not None and config.task.names != ["control"]:
+        say(f"Each training clip is shown under the task of its variant {variant}, which its task.txt names.")
     if variant is not None and any(each.enabled for each in config.augment.values()):
         say("Training clips are shown augmented. Add variant=null to see every clip as validation and sampling do.")
 

@@ -203,7 +203,7 @@ class _Preflight:
         config, report, device, denoiser = self.config, self.report, self.ranks.device, self.layout.footprint.denoiser
         more_flops = forward_flops(denoiser, largest) / forward_flops(denoiser, timed)
         more_pixels = largest.frames * math.prod(largest.size) / (timed.frames * math.prod(timed.size))
-        masked = any("vace_mask" in clip.layers for clip in self.plan.buckets[largest])
+        masked = any(self.inputs.dataset.training_recipe(clip, 0).has_mask for clip in self.plan.buckets[largest])
         say(f"Timing a clip's encoding, a few steps and a validation pass on {timed}")
         report.seconds["encoding a clip"] = more_pixels * rehearsal.time_encoding(vae, timed, masked)
         vae.release()

@@ -1,6 +1,7 @@
 """Bundles: `<episode>/vace/window_*` folders with a target, three control layers, a mask, a plate and a caption."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -64,9 +65,9 @@ class Bundles(Source):
     def inspect(self, entry: Entry, layers: frozenset[str]) -> list[Clip]:
         folder, faults = Path(entry.details["in"]), Faults()
         files: dict[str, Path] = {}
-        frames, caption, references = None, "", []
+        start, frames, caption, references = 0, None, "", []
         with faults.collect():
-            frames = _frame_count(entry.files.get("sample.json", folder / "sample.json"))
+            start, frames = _start_and_length(entry.files.get("sample.json", folder / "sample.json"))
         for layer, key in (("target", "target_name"), ("fg_mask", "mask_name")):
             with faults.collect():
                 if path := self._file(entry, key, VIDEO_SUFFIXES, required=layer in layers):
@@ -84,7 +85,9 @@ class Bundles(Source):
             faults.messages += [f"{files[layer]} {fault}" for fault in self._faults(layer, info, frames)]
         faults.raise_any()
         self._name_unused(entry, {*files.values(), *references})
-        return [clip_of_streams(entry, files, videos, caption, references, self.keeps_first_rules)]
+        return [
+            replace(clip_of_streams(entry, files, videos, caption, references, self.keeps_first_rules), start=start)
+        ]
 
     def read(self, clip: Clip, layers: frozenset[str], indices: Sequence[int]) -> Iterator[Layers]:
         return side_by_side({layer: read_stream(clip, layer, indices) for layer in layers}, len(indices))
@@ -143,12 +146,12 @@ def _control_file(entry: Entry, name: str) -> Path:
     return entry.files.get(name) or (others[0] if len(others) == 1 else Path(entry.details["in"], name))
 
 
-def _frame_count(path: Path) -> int:
+def _start_and_length(path: Path) -> tuple[int, int]:
     sample = read_json(path)
     match sample:
         case {"frame_range": [int(start) | float(start), int(end) | float(end)]} if (
             end > start and start % 1 == end % 1 == 0
         ):
             require_version(path, sample.get("vacetune_bundle_version", 1), BUNDLE_VERSION)
-            return int(end - start)
+            return int(start), int(end - start)
     raise UserError(f'{path} needs "frame_range": [start, end], two whole numbers with the end above the start.')

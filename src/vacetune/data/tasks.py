@@ -1,0 +1,124 @@
+"""VACE's tasks: which pixels of a window are given to the model, and what it sees in place of the rest."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal, Self, get_args
+
+import numpy as np
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+
+from vacetune.data.control import hide
+from vacetune.data.degradation import Degradation
+from vacetune.data.types import MID_GREY, Plates, Shape
+from vacetune.settings import Probability, Settings
+
+TaskName = Literal["control", "continuation", "first_last", "inpainting", "outpainting", "reference"]
+TASK_NAMES: tuple[TaskName, ...] = get_args(TaskName)
+Box = tuple[float, ...]  # x0, y0, x1, y1, as shares of the frame
+
+
+@dataclass(frozen=True)
+class Task:
+    """One task, with all its choices made."""
+
+    name: TaskName = "control"
+    given_frames: int = 0  # at the window's start
+    boxes: tuple[Box, ...] = ()  # in the first and last frame: inpainting's hole, or all that outpainting is given
+    degradation: Degradation | None = None  # of the given frames
+
+    def __str__(self) -> str:
+        return self.name
+
+    def has_mask(self, clip_has_one: bool) -> bool:
+        return clip_has_one if self.name == "control" else self.name != "reference"
+
+    def generated(self, frames: int, height: int, width: int, real_frames: int) -> np.ndarray:
+        """T x H x W, true where this task doesn't give the target."""
+        mask = np.full((frames, height, width), self.name != "inpainting")
+        mask[: self.given_frames] = False
+        if self.name == "first_last":
+            mask[real_frames - 1 :] = False
+        if self.boxes:
+            path = np.linspace(self.boxes[0], self.boxes[-1], real_frames) * (width, height, width, height)
+            for place in range(frames):
+                x0, y0, x1, y1 = path[min(place, real_frames - 1)].round().astype(int)
+                mask[place, y0:y1, x0:x1] = self.name == "inpainting"
+        return mask
+
+    def apply(self, plates: Plates) -> Plates:
+        """From the plates of plain control to those of this task."""
+        if self.name == "control":
+            return plates
+        if self.name == "reference":
+            return replace(plates, control=np.full_like(plates.control, MID_GREY), vace_mask=None)
+        assert plates.target is not None
+        if self.name == "continuation":
+            given = plates.target[: self.given_frames]
+            return with_given_frames(plates, self.degradation.apply(given) if self.degradation else given)
+        frames, height, width, _ = plates.target.shape
+        mask = self.generated(frames, height, width, plates.real_frames) * np.uint8(255)
+        return replace(plates, control=hide(plates.target, mask), vace_mask=mask)
+
+
+def with_given_frames(plates: Plates, given: np.ndarray) -> Plates:
+    """The plates with these k x H x W x 3 frames in place of their first controls, and marked as kept."""
+    control = plates.control.copy()
+    mask = np.full(control.shape[:3], 255, np.uint8) if plates.vace_mask is None else plates.vace_mask.copy()
+    control[: len(given)], mask[: len(given)] = given, 0
+    return replace(plates, control=control, vace_mask=mask)
+
+
+class TaskConfig(Settings):
+    """How often each task is drawn, and how a continuation's frames are given."""
+
+    weights: dict[TaskName, NonNegativeFloat]
+    given_frames: Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
+    degrade_probability: Probability
+
+    @model_validator(mode="after")
+    def _has_a_task(self) -> Self:
+        if not self.names:
+            raise ValueError("Every weight is 0. Give at least one task a weight.")
+        return self
+
+    @property
+    def names(self) -> list[TaskName]:
+        """The tasks that are trained."""
+        return [name for name in TASK_NAMES if self.weights.get(name)]
+
+    def possible(self, shape: Shape, real_frames: int) -> list[TaskName]:
+        """Those of them that leave this window something to follow, and something to generate."""
+        ruled_out = {
+            "continuation": real_frames <= min(self.given_frames),
+            "first_last": real_frames < 3,
+            "reference": not shape.references,
+        }
+        return [name for name in self.names if not ruled_out.get(name)]
+
+    def draw(self, shape: Shape, real_frames: int, rng: np.random.Generator) -> Task:
+        """For a training window. One that suits none of the tasks gets plain control."""
+        if not (names := self.possible(shape, real_frames)):
+            return Task()
+        weights = np.array([self.weights[name] for name in names])
+        task = self.instance(names[rng.choice(len(names), p=weights / weights.sum())], real_frames, rng)
+        if task.name == "continuation" and rng.random() < self.degrade_probability:
+            return replace(task, degradation=Degradation.draw(rng))
+        return task
+
+    def instance(self, name: TaskName, real_frames: int, rng: np.random.Generator) -> Task:
+        """The task of that name, with its given frames left clean."""
+        if name == "continuation":
+            return Task(name, int(rng.choice([count for count in self.given_frames if count < real_frames])))
+        if name == "inpainting":
+            sides = rng.uniform(0.25, 0.6, 2)
+            return Task(name, boxes=(_box(sides, rng), _box(sides, rng)))
+        if name == "outpainting":
+            return Task(name, boxes=(_box(rng.uniform(0.4, 0.8, 2), rng),))
+        return Task(name, given_frames=int(name == "first_last"))
+
+
+PLAIN_CONTROL = TaskConfig(weights={"control": 1}, given_frames=(1,), degrade_probability=0)
+
+
+def _box(sides: np.ndarray, rng: np.random.Generator) -> Box:
+    corner = rng.random(2) * (1 - sides)
+    return (*corner.tolist(), *(corner + sides).tolist())
