@@ -13,13 +13,19 @@ _FILES = {"target": "target.mp4", "fg_mask": "fg_mask.mkv", **CONTROL_FILES}
 
 
 def write_window(
-    folder: Path, frames: range, layers: Mapping[str, Iterable[np.ndarray]], plate: np.ndarray, caption: str, fps: float
+    folder: Path,
+    frames: range,
+    layers: Mapping[str, Iterable[np.ndarray]],
+    plate: np.ndarray | None,
+    caption: str,
+    fps: float,
 ) -> None:
     """`frames` is the window's place in its episode, `layers` its videos by name, and `plate` its reference."""
     folder.mkdir(parents=True)
     for layer, video in layers.items():
         write_video(folder / _FILES[layer], video, fps)
-    write_still(folder / "ref_plate.png", plate)
+    if plate is not None:
+        write_still(folder / "ref_plate.png", plate)
     (folder / "caption.txt").write_text(caption + "\n", encoding="utf-8")
     (folder / "sample.json").write_text(
         f'{{"frame_range": [{frames.start}, {frames.stop}], "vacetune_bundle_version": {BUNDLE_VERSION}}}\n'

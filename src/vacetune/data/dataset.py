@@ -159,7 +159,7 @@ def plates_of(frames: Iterable[Layers], count: int, real_frames: int) -> Plates:
 
 def require_unchanged(clip: Clip) -> None:
     """Otherwise new pixels would be stored under the digest of the old ones."""
-    if stamp(clip.paths) != clip.stamp and contents_digest(clip) != clip.digest:
+    if clip.paths and stamp(clip.paths) != clip.stamp and contents_digest(clip) != clip.digest:
         raise UserError(f"The files of {clip.id} changed after they were checked. Start again.")
 
 

@@ -26,7 +26,8 @@ def bundle_layers(
     given: Mapping[str, FootageLayer], settings: BundleConfig, episode: Path
 ) -> tuple[dict[str, Reader], int]:
     """A reader for each layer of the bundle, and the largest id. A palette is noted in `episode`."""
-    layers: dict[str, Reader] = {"target": given["rgb"].colours, "depth": _depth(given["depth"], settings)}
+    layers: dict[str, Reader] = {"target": given["rgb"].colours} if "rgb" in given else {}
+    layers["depth"] = _depth(given["depth"], settings)
     layers["normal"] = given["normal"].colours if "normal" in given else _mapped(_normals, layers["depth"])
     if "normal" not in given:
         console.say("Normals are derived from the depth, with an assumed lens. 8-bit depth leaves bands in them.")
@@ -46,7 +47,7 @@ def bundle_layers(
         layers.setdefault("fg_mask", _mapped(lambda ids: binary_mask(ids, peak=1), layers["seg"]))
     else:
         console.say("There is no seg, so every id is 0 (background).")
-        layers["seg"] = lambda indices: (np.zeros(given["rgb"].info.size, np.uint8) for _ in indices)
+        layers["seg"] = lambda indices: (np.zeros(given["depth"].info.size, np.uint8) for _ in indices)
     return layers, largest_id
 
 

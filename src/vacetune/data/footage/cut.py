@@ -35,10 +35,12 @@ def cut(footage: Mapping[str, Path], caption: str, episode: Path, settings: Bund
     if episode.exists():
         raise UserError(f"{episode} already exists, and nothing is overwritten. Set bundle.episode, or another `out`.")
     given, has_a_rate = _open(footage)
-    lead = given["rgb"].info
+    lead_name = _lead(footage)
+    lead = given[lead_name].info
     if lead.times:
         warn(
-            f"{footage['rgb']} has a variable frame rate. Its frames are kept, but evenly spaced at {lead.fps:.3g} fps."
+            f"{footage[lead_name]} has a variable frame rate. "
+            f"Its frames are kept, but evenly spaced at {lead.fps:.3g} fps."
         )
     if not settings.fps and not has_a_rate:
         say(f"Images have no frame rate, so {WAN_FPS} fps is written. bundle.fps sets another.")
@@ -51,7 +53,7 @@ def cut(footage: Mapping[str, Path], caption: str, episode: Path, settings: Bund
 
     def write(numbered: tuple[int, range]) -> None:
         number, frames = numbered
-        reference = next(layers["target"](frames[:1])) if plate is None else plate
+        reference = next(layers["target"](frames[:1])) if plate is None and "target" in layers else plate
         videos = {name: read(frames) for name, read in layers.items()}
         write_window(
             scratch / "vace" / f"window_{number:03}", frames, videos, reference, caption, settings.fps or lead.fps
@@ -67,6 +69,11 @@ def cut(footage: Mapping[str, Path], caption: str, episode: Path, settings: Bund
     return windows, largest_id
 
 
+def _lead(footage: Mapping[str, Path]) -> str:
+    """The layer that gives the episode its length and rate."""
+    return "rgb" if "rgb" in footage else "depth"
+
+
 def _open(footage: Mapping[str, Path]) -> tuple[dict[str, FootageLayer], bool]:
     """The layers, checked against each other; and whether any of them has a frame rate of its own."""
     given, faults = {}, Faults()
@@ -74,7 +81,9 @@ def _open(footage: Mapping[str, Path]) -> tuple[dict[str, FootageLayer], bool]:
         with faults.collect():
             given[name] = FootageLayer.open(name, path)
     faults.raise_any()
-    infos = as_one_clip({name: layer.info for name, layer in given.items()}, footage, held=set(footage) - {"rgb"})
+    infos = as_one_clip(
+        {name: layer.info for name, layer in given.items()}, footage, held=set(footage) - {_lead(footage)}
+    )
     faults.messages += disagreements({footage[name]: info for name, info in infos.items()})
     faults.raise_any()
     has_a_rate = any(layer.info.fps for layer in given.values())
@@ -82,13 +91,14 @@ def _open(footage: Mapping[str, Path]) -> tuple[dict[str, FootageLayer], bool]:
 
 
 def _warn_of_symptoms(given: Mapping[str, FootageLayer], layers: Mapping[str, Reader]) -> None:
-    rgb, depth = given["rgb"], given["depth"]
-    for text in symptoms.video_symptoms(rgb.info):
-        warn(f"{rgb.path} {text}")
+    depth = given["depth"]
+    if rgb := given.get("rgb"):
+        for text in symptoms.video_symptoms(rgb.info):
+            warn(f"{rgb.path} {text}")
     for layer in given.values():
         for text in symptoms.timing_symptoms(layer.info, "the video"):
             warn(f"{layer.path} {text}")
-    sampled = range(0, rgb.info.frames, -(-rgb.info.frames // _SAMPLED_FRAMES))
+    sampled = range(0, depth.info.frames, -(-depth.info.frames // _SAMPLED_FRAMES))
     depths = np.stack(list(layers["depth"](sampled)))
     if symptoms.is_flat(depths):
         warn(f"{depth.path} is nearly flat, so there is little to follow. Check its export, and bundle.depth_kind.")

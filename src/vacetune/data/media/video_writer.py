@@ -1,7 +1,9 @@
 """Writing videos, losslessly or for viewing."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from fractions import Fraction
+from itertools import count
 from pathlib import Path
 
 import av
@@ -12,26 +14,47 @@ from vacetune.storage.files import atomic_write
 
 # Otherwise Matroska writes a random id into each file.
 _SAME_BYTES = {"fflags": "+bitexact"}
+_TICK = Fraction(1, 90_000)
 
 
 def write_video(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
     """`.mkv` is lossless FFV1. `.mp4` is H.264 that browsers play. The same frames always give the same bytes."""
-    lossless = path.suffix == ".mkv"
+    with video_writer(path, fps) as add:
+        for frame in frames:
+            add(frame)
+
+
+@contextmanager
+def video_writer(
+    path: Path, fps: float, times: Sequence[float] | None = None, durable: bool = False
+) -> Iterator[Callable[[np.ndarray], None]]:
+    """Yield a function that takes the next frame. The file appears whole when the block ends, or not at all.
+
+    `times` are the frames' seconds, where they are unevenly spaced.
+    """
+    lossless, places = path.suffix == ".mkv", count()
     with (
-        atomic_write(path, durable=False) as scratch,
-        av.open(str(scratch.absolute()), "w", options=_SAME_BYTES) as container,
+        atomic_write(path, durable) as scratch,
+        av.open(str(scratch.absolute()), "w", "matroska" if lossless else "mp4", _SAME_BYTES) as container,
     ):
         stream = container.add_stream("ffv1" if lossless else "libx264", rate=Fraction(fps).limit_denominator(1001))
         assert isinstance(stream, av.VideoStream)
-        for index, pixels in enumerate(frames):
+        if times:
+            stream.codec_context.time_base = _TICK
+
+        def add(pixels: np.ndarray) -> None:
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "gray" if pixels.ndim == 2 else "rgb24")
-            if index == 0:
+            if (index := next(places)) == 0:
                 _configure(stream, frame, lossless)
             if not lossless:
                 frame = frame.reformat(
                     format=stream.pix_fmt, dst_colorspace=Colorspace.ITU601, dst_color_range=ColorRange.MPEG
                 )
+            if times:
+                frame.pts, frame.time_base = round(times[index] / _TICK), _TICK
             container.mux(stream.encode(frame))
+
+        yield add
         container.mux(stream.encode())
 
 

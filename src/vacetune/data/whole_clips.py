@@ -1,0 +1,86 @@
+"""Footage at its full length: a clip as it is, or the windows of an episode joined again."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from vacetune.data.types import Clip
+from vacetune.notices import notice
+from vacetune.storage.files import digest
+
+
+@dataclass(frozen=True)
+class WholeClip:
+    """Frames that follow one another without a gap. The first clip gives their size, rate, caption and references."""
+
+    id: str
+    pieces: tuple[tuple[Clip, range], ...]  # each clip, and those of its frames that no earlier one has
+
+    @classmethod
+    def of(cls, clip: Clip) -> "WholeClip":
+        return cls(clip.id, ((clip, range(clip.frames)),))
+
+    @property
+    def first(self) -> Clip:
+        return self.pieces[0][0]
+
+    @property
+    def frames(self) -> int:
+        return sum(len(frames) for _, frames in self.pieces)
+
+    @property
+    def times(self) -> tuple[float, ...] | None:
+        """Only where the frames are unevenly spaced. Windows that are joined have no common clock."""
+        return self.first.times if len(self.pieces) == 1 else None
+
+    @property
+    def digest(self) -> str:
+        return digest([self.first.caption, [(clip.digest, frames.start, frames.stop) for clip, frames in self.pieces]])
+
+    def cut(self, span: range) -> "WholeClip":
+        """Just those of its frames."""
+        pieces, passed = [], 0
+        for clip, frames in self.pieces:
+            pieces.append((clip, frames[max(0, span.start - passed) : max(0, span.stop - passed)]))
+            passed += len(frames)
+        return WholeClip(self.id, tuple(piece for piece in pieces if piece[1]))
+
+
+def whole_clips(clips: Sequence[Clip]) -> list[WholeClip]:
+    """Every frame of the clips, in their order. A frame that two windows of an episode share is taken once."""
+    groups: dict[tuple[bool, str], list[Clip]] = defaultdict(list)
+    for clip in clips:
+        groups[(False, clip.id) if clip.start is None else (True, clip.episode)].append(clip)
+    return [
+        whole
+        for (are_windows, name), group in groups.items()
+        for whole in (_joined(name, group) if are_windows else map(WholeClip.of, group))
+    ]
+
+
+def _joined(episode: str, windows: list[Clip]) -> Iterator[WholeClip]:
+    stretches: list[list[tuple[Clip, range]]] = []
+    apart, end = [], 0
+    for clip in sorted(windows, key=lambda clip: (clip.start, -clip.frames)):
+        start = clip.start or 0
+        if stretches and start + clip.frames <= end:
+            apart.append(clip)
+            continue
+        if stretches and start <= end and _are_alike(stretches[-1][0][0], clip):
+            stretches[-1].append((clip, range(end - start, clip.frames)))
+        else:
+            stretches.append([(clip, range(clip.frames))])
+        end = start + clip.frames
+    if len(stretches) > 1:
+        notice(f"has gaps between its windows, or unlike ones, so it becomes {len(stretches)} videos.", episode)
+    for pieces in stretches:
+        if len({clip.caption for clip, _ in pieces}) > 1:
+            notice("has windows with different captions, and takes that of its first throughout.", episode)
+        yield WholeClip(episode if len(stretches) == 1 else f"{episode}_from_{pieces[0][0].start}", tuple(pieces))
+    for clip in apart:
+        notice("has a frame_range that other windows cover, so it becomes a video of its own.", clip.id)
+        yield WholeClip.of(clip)
+
+
+def _are_alike(one: Clip, other: Clip) -> bool:
+    return (one.size, one.layers) == (other.size, other.layers) and abs(one.fps / other.fps - 1) < 0.01

@@ -1,0 +1,1 @@
+"""Generating footage of any length, one window after another."""

@@ -1,0 +1,75 @@
+"""Cutting footage into the windows that the model makes, at the size that it makes them."""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+
+import cv2
+import numpy as np
+
+from vacetune.data.dataset import PlateDataset, plates_of, require_unchanged
+from vacetune.data.fit import View
+from vacetune.data.recipe import Recipe
+from vacetune.data.types import Layers, Plates, Size
+from vacetune.data.whole_clips import WholeClip
+
+
+def window_spans(frames: int, length: int, overlap: int) -> list[range]:
+    """The frames of each window. The last may be short."""
+    return [range(start, min(frames, start + length)) for start in range(0, max(1, frames - overlap), length - overlap)]
+
+
+def generation_size(source: Size, trained: Size) -> Size:
+    """The size, in multiples of 16, that is nearest to the source's aspect and to the trained area."""
+    scale = math.sqrt(math.prod(trained) / math.prod(source))
+
+    def distance(size: Size) -> float:
+        aspect = size.width * source.height / (size.height * source.width)
+        return math.hypot(math.log(aspect), math.log(math.prod(size) / math.prod(trained)))
+
+    around = [range(max(1, round(side * scale / 16) - 2), round(side * scale / 16) + 3) for side in source]
+    return min((Size(16 * rows, 16 * columns) for rows, columns in itertools.product(*around)), key=distance)
+
+
+def resized(frame: np.ndarray, size: Size) -> np.ndarray:
+    if frame.shape[:2] == size:
+        return frame
+    shrinks = math.prod(size) < math.prod(frame.shape[:2])
+    return cv2.resize(frame, size[::-1], interpolation=cv2.INTER_AREA if shrinks else cv2.INTER_CUBIC)
+
+
+def fitted(image: np.ndarray, source: Size, size: Size) -> np.ndarray:
+    """An image of any size as a frame of the source: cropped to its aspect, and then at the generated `size`."""
+    return View.whole(size).apply(
+        "target", View.covering(Size(*image.shape[:2]), source, source).apply("target", image)
+    )
+
+
+def read_windows(
+    dataset: PlateDataset, whole: WholeClip, size: Size, spans: Sequence[range], length: int
+) -> Iterator[Plates]:
+    """The plates of each window, with the whole field of view. The footage is decoded once, as they are asked for."""
+    if dataset.control.starts_anew:
+        for span in spans:
+            yield from in_windows(frames_of(dataset, whole.cut(span), size), [range(len(span))], length)
+    else:
+        yield from in_windows(frames_of(dataset, whole, size), spans, length)
+    for clip, _ in whole.pieces:
+        require_unchanged(clip)
+
+
+def in_windows(frames: Iterable[Layers], spans: Sequence[range], length: int) -> Iterator[Plates]:
+    """A short window is filled to `length` with its last frame, as in training."""
+    frames, read = iter(frames), 0
+    recent: deque[Layers] = deque(maxlen=length)
+    for span in spans:
+        recent.extend(itertools.islice(frames, span.stop - read))
+        read, own = span.stop, list(recent)[-len(span) :]
+        yield plates_of(own + own[-1:] * (length - len(own)), length, len(own))
+
+
+def frames_of(dataset: PlateDataset, whole: WholeClip, size: Size) -> Iterator[Layers]:
+    """Each frame as `PlateDataset.draw` gives it, with the whole field of view."""
+    for clip, frames in whole.pieces:
+        yield from dataset.stream(Recipe(clip, tuple(frames), len(frames), View.whole(size), clip.caption))
