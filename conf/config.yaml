@@ -101,13 +101,20 @@ sampling:
   prompt: null  # null is each clip's caption
   negative_prompt: ""
 
+render:
+  overlap: 1  # frames that a window takes over from the last; 0 makes the windows independent
+  anchor: true  # hold whatever doesn't move at the colours that it had in the first window
+  match_colour: false  # match each window's overall colours to the frames that it was given
+
 # What single commands work on.
 resume: null
 run: null
 runs: null  # for `compare`, as in [outputs/first,outputs/second]
 partner: null  # the run of the other expert
-clips: null  # `sample` and `evaluate` take at most this many
-all_clips: false  # true has them take the clips that the run trained on too
+clips: null  # `sample`, `evaluate` and `render` take at most this many
+all_clips: false  # true has the first two take the clips that the run trained on too
+long_clips: 4  # `evaluate` renders at most this many over several windows, for their seams and drift
+looks: null  # the YAML file of the looks to render in
 format: null
 out: null
 variant: 0  # of the training clips that `plates` shows; null shows them as validation would
@@ -121,7 +128,7 @@ caption: null  # text, or a .txt file
 bundle:
   window: 81
   hop: null  # null is the window's length
-  episode: null  # null is the name of `rgb`
+  episode: null  # null is the name of `rgb`, or else of `depth`
   fps: null  # the rate to write; null is the footage's own, or 16 for images
   reference: null  # null is each window's first frame
   depth_kind: auto  # inverse (near is bright) or metric; auto takes 8 bits for inverse, and more for metric

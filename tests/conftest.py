@@ -45,6 +45,14 @@ def finished(demo, tmp_path_factory):
     return train(tmp_path_factory.mktemp("finished"), *demo).folder
 
 
+@pytest.fixture(scope="session")
+def continuing(demo, tmp_path_factory):
+    """The same, trained to continue from given frames."""
+    from tests.support.cli import train
+
+    return train(tmp_path_factory.mktemp("continuing"), *demo, "task=episodes", "validation.every=0").folder
+
+
 @pytest.fixture
 def real():
     if "VACETUNE_REAL_DATA" not in os.environ:

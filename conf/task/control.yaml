@@ -7,4 +7,4 @@ weights:
   outpainting: 0.0
   reference: 0.0  # only the reference and the caption
 given_frames: [1, 5]  # a continuation gets one of these counts, of those that are shorter than its window
-degrade_probability: 0.8  # that its given frames are spoiled, as generated frames are
+degrade_probability: 0.0  # that its given frames are spoiled, as generated frames are

@@ -4,11 +4,13 @@ import json
 import os
 import signal
 import sys
+from itertools import count
 from pathlib import Path
 
 from vacetune import cli
 from vacetune.distributed.launcher import rank
 from vacetune.evaluation.validator import Validator
+from vacetune.rendering import chain
 from vacetune.storage.tensors import tensors_digest
 from vacetune.training import checkpoint_io, loop
 
@@ -38,6 +40,18 @@ def command(words):
     if "NULL_NCCL_LOG" in os.environ:
         os.environ["NULL_NCCL_LOG"] = os.environ["NULL_NCCL_LOG"].replace("RANK", str(rank()))
     cli.main([word.replace("RANK", str(rank())) for word in words])
+
+
+def render(words):
+    """`vacetune render`, which can be reached at each window that this process generates."""
+    real_generate, windows = chain.generate, count(1)
+
+    def generate(*arguments):
+        reached("window", next(windows))
+        return real_generate(*arguments)
+
+    chain.generate = generate
+    command(["render", *words])
 
 
 def main(words):

@@ -46,16 +46,16 @@ def execute(*words, launcher=(), ok=True, **environment):
     return Outcome(done.returncode, done.stdout)
 
 
-def _rank(words, environment, folder, log):
+def _rank(main, words, environment, folder, log):
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(output, stream)
     os.environ.update(environment)
     os.chdir(folder)
-    driver.main(words)
+    main(words)
 
 
-def launch(*words, ranks=1, ok=True, **environment):
+def launch(*words, ranks=1, ok=True, main=driver.main, **environment):
     """No launcher kills the other ranks when one dies, as across machines. They have to end by themselves."""
     context = multiprocessing.get_context("forkserver")
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # the fork server imports before it is told our path
@@ -64,7 +64,7 @@ def launch(*words, ranks=1, ok=True, **environment):
     )
     with tempfile.NamedTemporaryFile("r") as log:
         arguments = [
-            (list(map(str, words)), each, Path.cwd(), log.name) for each in rank_environments(ranks, environment)
+            (main, list(map(str, words)), each, Path.cwd(), log.name) for each in rank_environments(ranks, environment)
         ]
         processes = [context.Process(target=_rank, args=each) for each in arguments]
         for process in processes:

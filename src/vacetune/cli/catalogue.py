@@ -30,8 +30,8 @@ COMMANDS = {
     "bundle": Command(
         "Cut loose footage into bundles; also takes mask=, normal=, bundle.window=, bundle.hop=",
         "rgb=a.mp4 depth=d.mp4 seg=s.mp4 caption='A robot.' out=DIR",
-        ("rgb", "depth", "caption", "out"),
-        ("seg", "mask", "normal"),
+        ("depth", "caption", "out"),
+        ("rgb", "seg", "mask", "normal"),
     ),
     "cache": Command("Fill the cache and stop", "model=vace_1_3b data=bundles data.root=DIR"),
     "sample": Command(
@@ -41,11 +41,18 @@ COMMANDS = {
         ("partner", "clips", "all_clips"),
         is_inference=True,
     ),
+    "render": Command(
+        "Generate every frame of every clip, in each look",
+        "run=DIR data=bundles data.root=DIR looks=looks.yaml out=DIR",
+        ("run", "out"),
+        ("looks", "partner", "clips", "all_clips"),
+        is_inference=True,
+    ),
     "evaluate": Command(
         "Score the adapter beside the base model",
         "run=DIR",
         ("run",),
-        ("partner", "clips", "all_clips"),
+        ("partner", "clips", "all_clips", "long_clips"),
         is_inference=True,
     ),
     "compare": Command("Rank finished runs on the same held-out clips", "runs=[DIR,DIR]", ("runs",), ("clips",)),

@@ -17,6 +17,8 @@ class Arguments(Settings):
     partner: UserPath | None
     clips: PositiveInt | None
     all_clips: bool
+    long_clips: NonNegativeInt
+    looks: UserPath | None
     format: Literal["diffusers", "comfyui", "diffsynth", "merged"] | None
     out: UserPath | None
     variant: NonNegativeInt | None

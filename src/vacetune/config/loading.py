@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import hydra
+from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig, OmegaConf
 
 from vacetune.config.arguments import Arguments
 from vacetune.config.overrides import CONF, as_typed, key_of
 from vacetune.config.schema import RunConfig, validated
-from vacetune.config.stored import adapted_for_inference, laid_over, stored_choices, stored_run
+from vacetune.config.stored import adapted_for_inference, completed, laid_over, stored_choices, stored_run
 from vacetune.errors import UserError
 
 
@@ -28,7 +29,8 @@ def load_config(*overrides: str, for_inference: bool = False, composed: DictConf
         composed = _compose([*stored_choices(record.choices if record else {}, overrides), *overrides])
     tree = _resolved(composed)
     if record:
-        tree = laid_over(record.config, record.choices, tree, overrides)
+        stored = completed(record.config, tree) if record.is_of_a_file else record.config
+        tree = laid_over(stored, record.choices, tree, overrides)
     elif tree.get("resume"):
         raise UserError("Type resume=DIR on the command line. In a config file it would be ignored.")
     config = RunConfig.from_tree({key: value for key, value in tree.items() if key not in Arguments.model_fields})
@@ -41,8 +43,14 @@ def load_arguments(composed: DictConfig) -> Arguments:
 
 
 def _compose(overrides: Sequence[str]) -> DictConfig:
-    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        return hydra.compose("config", list(overrides))
+    """Hydra allows one instance in a process, so that of a caller who uses Hydra too is set aside meanwhile."""
+    shared = GlobalHydra.instance()
+    theirs, shared.hydra = shared.hydra, None
+    try:
+        with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+            return hydra.compose("config", list(overrides))
+    finally:
+        GlobalHydra.instance().hydra = theirs
 
 
 def _resolved(composed: DictConfig) -> Any:

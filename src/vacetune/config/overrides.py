@@ -30,7 +30,7 @@ GROUPS = (
 _PATHS = {
     "data.root", "model.path", "cache.dir", "adapter.init", "bundle.reference", "hydra.run.dir", "hydra.sweep.dir",
     "model.denoiser_path", "model.vace_path", "model.text_encoder_path", "model.vae_path", "model.tokenizer_path",
-    "resume", "run", "partner", "out", "rgb", "depth", "seg", "mask", "normal",
+    "resume", "run", "partner", "out", "looks", "rgb", "depth", "seg", "mask", "normal",
 }  # fmt: skip
 _QUOTES = "'\""
 _QUOTED_TEXT = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""

@@ -17,6 +17,7 @@ from vacetune.data.tasks import TaskConfig
 from vacetune.data.types import Clip
 from vacetune.errors import UserError
 from vacetune.evaluation.settings import ValidationConfig
+from vacetune.rendering.settings import RenderConfig
 from vacetune.settings import Mark, Settings, class_named, plugin_digests
 from vacetune.storage.files import digest
 from vacetune.training.settings import CheckpointConfig, Logger, OptimConfig, TrainerConfig, Wandb
@@ -74,6 +75,7 @@ class RunConfig(Settings):
     checkpoint: Annotated[CheckpointConfig, Mark.OPERATIONAL]
     validation: Annotated[ValidationConfig, Mark.OPERATIONAL]
     sampling: Annotated[SamplingConfig, Mark.OPERATIONAL]
+    render: Annotated[RenderConfig, Mark.OPERATIONAL]
 
     @model_validator(mode="after")
     def _sections_fit_together(self) -> Self:

@@ -11,20 +11,23 @@ from vacetune.errors import UserError
 
 if TYPE_CHECKING:
     from vacetune.config.schema import RunConfig
+    from vacetune.runs.adapter_record import AdapterFile
     from vacetune.runs.folder import RunFolder
     from vacetune.runs.record import RunRecord
 
 
-def stored_run(overrides: Sequence[str]) -> "RunFolder | None":
-    """The run that `resume=` or `run=` names among the overrides, if any."""
+def stored_run(overrides: Sequence[str]) -> "RunFolder | AdapterFile | None":
+    """The run or adapter file that `resume=` or `run=` names among the overrides, if any."""
     named = value_of("resume", overrides) or value_of("run", overrides)
     if named is None:
         return None
     if not isinstance(named, str):
         raise UserError("Name one run at a time. To continue a sweep, start it again with the same hydra.sweep.dir.")
+    from vacetune.runs.adapter_record import AdapterFile
     from vacetune.runs.folder import RunFolder
 
-    return RunFolder.locate(Path(named).expanduser().absolute())
+    path = Path(named).expanduser().absolute()
+    return (None if value_of("resume", overrides) else AdapterFile.at(path)) or RunFolder.locate(path)
 
 
 def stored_choices(choices: Mapping[str, str], overrides: Sequence[str]) -> list[str]:
@@ -33,6 +36,11 @@ def stored_choices(choices: Mapping[str, str], overrides: Sequence[str]) -> list
     return [
         f"{group}={option}" for group, option in choices.items() if group not in typed and option in options_of(group)
     ]
+
+
+def completed(partial: Mapping[str, Any], composed: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that an adapter file knows, with the defaults for the rest of each section."""
+    return {name: each if "_target_" in each else composed[name] | each for name, each in partial.items()}
 
 
 def laid_over(

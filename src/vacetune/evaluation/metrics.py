@@ -32,6 +32,10 @@ MEANINGS = {
     "ssim_foreground": "The same, inside the mask",
     "edge_f1": "Edges within a pixel of the target's; 1 is all",
     "flicker": "Change between frames that the target doesn't have, in grey levels; lower is better",
+    "seam": "In long clips: the change where a window begins, in grey levels; lower is better",
+    "drift": "The dB that their last window has lost against their first; lower is better",
+    "psnr_first_window": "dB of that first window, from the true first frame",
+    "psnr_last_window": "And of the last, which is at most the tenth",
     "control_gain": "Rise in loss with another clip's control; near 0 means that it is ignored",
     "control_gain_depth": "The same, for depth alone",
     "control_gain_seg": "For ids alone",
@@ -45,7 +49,7 @@ def video_scores(generated: np.ndarray, target: np.ndarray, fg_mask: np.ndarray 
     similarity = np.stack([_ssim_map(*frames) for frames in zip(generated, target, strict=True)])
     # SSIM's window reaches 3 pixels past the frame, so its usual mean leaves that border out.
     scores = {
-        "psnr": _psnr(generated, target),
+        "psnr": psnr(generated, target),
         "ssim": similarity[:, 3:-3, 3:-3].mean(),
         "edge_f1": _edge_f1(generated, target),
     }
@@ -53,14 +57,16 @@ def video_scores(generated: np.ndarray, target: np.ndarray, fg_mask: np.ndarray 
         scores["flicker"] = _flicker(generated, target)
     if fg_mask is not None and (inside := fg_mask > 0).any():
         scores |= {
-            "psnr_foreground": _psnr(generated[inside], target[inside]),
+            "psnr_foreground": psnr(generated[inside], target[inside]),
             "ssim_foreground": similarity[inside].mean(),
         }
     return {name: float(value) for name, value in scores.items()}
 
 
-def _psnr(generated: np.ndarray, target: np.ndarray) -> float:
-    return MAX_PSNR if np.array_equal(generated, target) else peak_signal_noise_ratio(target, generated, data_range=255)
+def psnr(generated: np.ndarray, target: np.ndarray) -> float:
+    if np.array_equal(generated, target):
+        return MAX_PSNR
+    return float(peak_signal_noise_ratio(target, generated, data_range=255))
 
 
 def _ssim_map(generated: np.ndarray, target: np.ndarray) -> np.ndarray:

@@ -22,6 +22,7 @@ class DataSummary(BaseModel):
     held_out: list[str]
     skipped: dict[str, list[str]]
     sizes: list[str]
+    rates: list[float] = []  # the frames a second at which its videos were trained; empty if they are not known
     greys_masked: bool = False  # every masked control showed grey where it was to be generated
 
 
@@ -93,6 +94,11 @@ class RunRecord(BaseModel):
 
     def write(self, path: Path) -> None:
         write_json(path, self.model_dump(mode="json"))
+
+    @property
+    def is_of_a_file(self) -> bool:
+        """Whether it holds just what an adapter file's metadata says."""
+        return not self.id
 
     @property
     def expert(self) -> str | None:

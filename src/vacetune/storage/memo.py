@@ -38,6 +38,7 @@ class Memo:
 
     folder: Path
     refresh: bool = False
+    is_read_only: bool = False
 
     def recall(self, question: Any, paths: Iterable[Path], work_out: Callable[[], Any]) -> Any:
         """The JSON value that `work_out` gave for this question about these files."""
@@ -49,7 +50,8 @@ class Memo:
                 if stored["checksum"] == digest(stored["answer"]):
                     return stored["answer"]
         answer = json.loads(json.dumps(work_out()))
-        write_text(note, json.dumps({"answer": answer, "checksum": digest(answer)}), durable=False)
+        if not self.is_read_only:
+            write_text(note, json.dumps({"answer": answer, "checksum": digest(answer)}), durable=False)
         return answer
 
     def file_digest(self, path: Path) -> str:

@@ -36,8 +36,9 @@ ADDED_SECTIONS: Mapping[str, Any] = {
             "reference": 0,
         },
         "given_frames": [1, 5],
-        "degrade_probability": 0.8,
+        "degrade_probability": 0.0,
     },
+    "render": {"overlap": 1, "anchor": True, "match_colour": False},
 }
 # The first path of each class that stored runs know by name and that has been moved or renamed, and its present one.
 MOVED_CLASSES: Mapping[str, str] = {

@@ -13,6 +13,7 @@ from vacetune.errors import UserError
 from vacetune.storage.files import atomic_write
 from vacetune.storage.migrations import ADAPTER_VERSION, migrate_adapter_metadata
 from vacetune.storage.tensors import save_tensors
+from vacetune.wan.checkpoint_keys import published_key
 from vacetune.wan.key_mapping import published_name
 from vacetune.wan.settings import AdapterConfig, Lora
 from vacetune.wan.weights import reading
@@ -35,11 +36,18 @@ class AdapterWeights:
         return cls({name: tensor * scale if name.endswith(UP) else tensor for name, tensor in tensors.items()})
 
     @classmethod
-    def read(cls, path: Path) -> "AdapterWeights":
-        """From a safetensors file as DiffSynth, ComfyUI, diffusers, kohya or vacetune spells it."""
+    def read(cls, path: Path, ours: bool = False) -> "AdapterWeights":
+        """From a safetensors file as DiffSynth, ComfyUI, diffusers, kohya or vacetune spells it.
+
+        A file of `ours` may hold the whole denoiser, of which all but the VACE branch is the base model's.
+        """
         with reading(path), safe_open(path, "pt") as file:
             keys, metadata = file.keys(), file.metadata() or {}
+            if ours and "patch_embedding.weight" in keys:
+                keys = [key for key in keys if key.startswith("vace_")]
             tensors = {published_name(key): file.get_tensor(key).float() for key in keys}
+        if ours and not any(name.endswith(UP) for name in tensors):
+            tensors = {published_key("denoiser", name): tensor for name, tensor in tensors.items()}
         about = migrate_adapter_metadata(json.loads(metadata["vacetune"]), path) if "vacetune" in metadata else {}
         if not tensors or len(tensors) != len(keys):
             raise UserError(f"{path} holds no tensors, or the same one under two names. Export it again.")

@@ -1,5 +1,6 @@
 """Choosing the least recomputation that fits a device."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,7 +15,7 @@ from vacetune.distributed.devices import BYTES_FOR_LIBRARIES
 from vacetune.wan.block import Block, Recompute
 from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.offload import pinned_sizes
-from vacetune.wan.settings import MemoryConfig
+from vacetune.wan.settings import TEXT_TOKENS, MemoryConfig
 from vacetune.wan.storage import WeightStorage
 
 GB = 1e9
@@ -29,6 +30,7 @@ _LINEAR_INPUT_STREAMS = 5.3  # the inputs of trained layers that nothing else sa
 _MODULATION_STREAMS = 5  # when they train: what the two scales and two gates multiply, and the hint's input
 _ATTENTION_OUTPUT_STREAMS = 1.05  # the output, and a log-sum for each head
 _GRADIENT_STREAMS = 4  # on their way through a block: of both residual streams, a hint, and the layer's own input
+_INFERENCE_STREAMS = 14  # both residual streams, a hint, two constants of the context, and what a block works on
 # A token is 4 latent positions. Two micro-batches hold 16 channels of target and of fp32 noise and 96 of context; the
 # loss adds a few fp32 copies of the 16, and RoPE 128 fp32 values.
 _BATCH_BYTES_FOR_A_TOKEN = 4096
@@ -64,6 +66,11 @@ def device_budget(device: torch.device, ranks_on_host: int) -> float:
         # On a small card, the fixed part that libraries keep would leave too little of the headroom for fragments.
         return min(HEADROOM * free, (1 + HEADROOM) / 2 * (free - BYTES_FOR_LIBRARIES))
     return HEADROOM * psutil.virtual_memory().available / ranks_on_host
+
+
+def card_budget(device: torch.device) -> float:
+    """The bytes that sampling may take. It follows from the card alone, so that a restart makes the same choices."""
+    return HEADROOM * torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else math.inf
 
 
 @dataclass(frozen=True)
@@ -119,6 +126,17 @@ class Footprint:
             # FSDP holds each of the two both as gathered and as unpacked.
             total += (2 if self.shards == 1 else 4) * max(map(self._cast_bytes, self.denoiser.all_blocks))
         return total + sum(self._stored_bytes(name, weight) for name, weight in self._outside_blocks())
+
+    @property
+    def sampling_bytes(self) -> float:
+        """What a frozen denoiser keeps on the device: its weights, and each block's keys and values of two prompts."""
+        prompts = 4 * len(self.denoiser.all_blocks) * TEXT_TOKENS * self.denoiser.width
+        return self.resident_bytes + prompts * self.storage.compute_dtype.itemsize
+
+    @property
+    def inference_bytes(self) -> float:
+        """What a pass without gradients adds to that."""
+        return _INFERENCE_STREAMS * self._residual_stream + 2 * self._hidden * self._stream
 
     @cached_property
     def trainable_bytes(self) -> int:

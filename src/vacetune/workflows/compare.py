@@ -77,7 +77,7 @@ def _scored(path: Path, run: TrainedRun, config: RunConfig, choice: ClipChoice, 
         cases = validation_cases(inference.inputs.dataset, clips, donors=())
         recipes = [case.recipe for case in cases]
         inference.pretrained.fill_cache(recipes, [clip.caption for clip in clips])
-        scores = scorer.losses(inference.denoiser(scorer.model), cases, with_gains=False)
+        scores = scorer.losses(inference.denoisers().load(scorer.model), cases, with_gains=False)
     data = run.record.data
     trained = {digest for id, digest in data.clips.items() if id not in data.held_out}
     digests = inference.inputs.summary(run.record).clips

@@ -9,9 +9,12 @@ from typing import Any
 from vacetune import console
 from vacetune.config.schema import RunConfig
 from vacetune.evaluation.cases import ValidationCase, validation_cases
+from vacetune.evaluation.long_clips import FROM_THE_TRUE_START, chain_scores, long_footage
 from vacetune.evaluation.metrics import Scores, intervals, means
 from vacetune.evaluation.report import write_run_report
+from vacetune.rendering.footage import Footage
 from vacetune.storage.files import write_json
+from vacetune.workflows.denoisers import Denoisers
 from vacetune.workflows.inference import ClipChoice, Inference
 from vacetune.workflows.pretrained import explain_out_of_memory
 from vacetune.workflows.trained_run import TrainedExperts, TrainedRun
@@ -20,7 +23,7 @@ EVALUATION_VERSION = 1
 
 
 def evaluate(
-    config: RunConfig, experts: TrainedExperts, output_dir: Path, choice: ClipChoice | None = None
+    config: RunConfig, experts: TrainedExperts, output_dir: Path, choice: ClipChoice | None = None, long_clips: int = 4
 ) -> dict[str, Any]:
     """Write `evaluation.json`, the samples and a report into `output_dir`, and return the file's contents."""
     stages = [output_dir / "samples" / name for name in ("base", "adapter")]
@@ -29,31 +32,56 @@ def evaluate(
         clips, inputs = inference.clips, inference.inputs
         donors = list({clip.id: clip for clip in clips + inputs.clips}.values())
         cases = validation_cases(inputs.dataset, clips, donors)
+        footage = long_footage(inputs.dataset, clips, config.render, long_clips)
         captions = [text for clip in clips for text in (clip.caption, *config.sampling.captions(clip.caption))]
+        captions += [FROM_THE_TRUE_START.prompt_for(clip.caption, config.sampling.prompt) for clip in clips]
         inference.pretrained.fill_cache([recipe for case in cases for recipe in case.recipes], captions)
-        before = _scores(inference, cases, stages[0], with_adapter=False)
-        after = _scores(inference, cases, stages[1], with_adapter=True)
-        by_expert = _losses_by_expert(inference, cases, before, after)
+        denoisers = inference.denoisers()
+        before, after = (_scores(inference, denoisers, cases, stage, stage == stages[1]) for stage in stages)
+        long_before, long_after = (_long_scores(inference, denoisers, footage, adapted) for adapted in (False, True))
+        by_expert = _losses_by_expert(inference, denoisers, cases, before, after)
     trained = experts.primary
-    about = {"run": str(trained.folder.path), "step": trained.step, "scored_on": inference.clip_kind}
-    evaluation = _compared(before, after) | about | ({"experts": by_expert} if by_expert else {})
+    evaluation = _compared([*before.values(), *long_before.values()], [*after.values(), *long_after.values()])
+    evaluation["clips"] = {id: {"base": before[id], "adapter": after[id]} for id in before}
+    evaluation["long_clips"] = {
+        id: {"windows": len(each.spans), "base": long_before[id], "adapter": long_after[id]}
+        for id, each in zip(long_before, footage, strict=True)
+    }
+    evaluation |= {"run": str(trained.folder.path), "step": trained.step, "scored_on": inference.clip_kind}
+    evaluation |= {"experts": by_expert} if by_expert else {}
     inference.pretrained.ranks.run_on_first(lambda: _write(output_dir, stages, evaluation, trained))
     return evaluation
 
 
 def _scores(
-    inference: Inference, cases: Sequence[ValidationCase], samples_dir: Path, with_adapter: bool
+    inference: Inference, denoisers: Denoisers, cases: Sequence[ValidationCase], samples_dir: Path, with_adapter: bool
 ) -> dict[str, Scores]:
     """By clip id."""
     console.say(f"Scoring the {samples_dir.name} model on {console.counted(len(cases), 'clip')}")
-    scorer, denoiser_of = inference.pretrained.scorer, partial(inference.denoiser, with_adapter=with_adapter)
+    scorer, denoiser_of = inference.pretrained.scorer, partial(denoisers.load, with_adapter=with_adapter)
     losses = scorer.losses(denoiser_of(scorer.model, with_loras=False), cases, with_gains=True)
     samples = scorer.samples(denoiser_of, [case.recipe for case in cases], samples_dir)
     return {id: losses[id] | samples[id] for id in losses}
 
 
+def _long_scores(
+    inference: Inference, denoisers: Denoisers, footage: Sequence[Footage], with_adapter: bool
+) -> dict[str, Scores]:
+    """By the id of the clip or episode, in the order of `footage`."""
+    ranks, renderer = inference.pretrained.ranks, inference.renderer(denoisers, with_adapter)
+    own = ranks.shard(footage)
+    with console.progress("Long clips", sum(len(each.spans) for each in own) * renderer.sampling.passes) as advance:
+        shards = ranks.run_on_all(lambda: {x.whole.id: chain_scores(renderer, x, on_pass=advance) for x in own})
+    found = {id: scores for shard in shards for id, scores in shard.items()}
+    return {each.whole.id: found[each.whole.id] for each in footage}
+
+
 def _losses_by_expert(
-    inference: Inference, cases: Sequence[ValidationCase], before: dict[str, Scores], after: dict[str, Scores]
+    inference: Inference,
+    denoisers: Denoisers,
+    cases: Sequence[ValidationCase],
+    before: dict[str, Scores],
+    after: dict[str, Scores],
 ) -> dict[str, Scores]:
     """Each expert's loss at its own noise levels. `before` and `after` are the scores of the run's own expert."""
     scorer, found = inference.pretrained.scorer, {}
@@ -63,25 +91,21 @@ def _losses_by_expert(
             if name != inference.experts.primary.record.expert:
                 other = replace(scorer, model=expert)
                 stages = [
-                    other.losses(inference.denoiser(expert, adapted, with_loras=False), cases, False)
+                    other.losses(denoisers.load(expert, adapted, with_loras=False), cases, False)
                     for adapted in (False, True)
                 ]
             found[name] = {"base": means(stages[0].values())["loss"], "adapter": means(stages[1].values())["loss"]}
     return found
 
 
-def _compared(before: dict[str, Scores], after: dict[str, Scores]) -> dict[str, Any]:
-    changes = [{name: after[id][name] - value for name, value in scores.items()} for id, scores in before.items()]
+def _compared(before: Sequence[Scores], after: Sequence[Scores]) -> dict[str, Any]:
+    """The same clips, in the same order, before and after."""
+    changes = [{name: new[name] - old[name] for name in old} for old, new in zip(before, after, strict=True)]
     return {
         "format_version": EVALUATION_VERSION,
-        "base": means(before.values()),
-        "adapter": means(after.values()),
-        "intervals": {
-            "base": intervals(before.values()),
-            "adapter": intervals(after.values()),
-            "change": intervals(changes),
-        },
-        "clips": {id: {"base": before[id], "adapter": after[id]} for id in before},
+        "base": means(before),
+        "adapter": means(after),
+        "intervals": {"base": intervals(before), "adapter": intervals(after), "change": intervals(changes)},
     }
 
 

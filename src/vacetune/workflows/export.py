@@ -6,17 +6,19 @@ from typing import Literal
 
 from vacetune.config.schema import RunConfig
 from vacetune.console import say
+from vacetune.data.types import Size
 from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
 from vacetune.evaluation.report import first_and_last
 from vacetune.pages import render
-from vacetune.storage.files import write_text
+from vacetune.runs.adapter_record import provenance, usage
+from vacetune.storage.files import write_json, write_text
 from vacetune.storage.memo import Memo
 from vacetune.storage.migrations import ADAPTER_VERSION
+from vacetune.wan import comfyui
 from vacetune.wan.export import export_adapter, export_merged, export_single_file
 from vacetune.wan.key_mapping import Runtime
 from vacetune.workflows.pretrained import find_or_download
-from vacetune.workflows.results import provenance
 from vacetune.workflows.trained_run import TrainedRun, open_experts
 
 
@@ -29,7 +31,9 @@ def export(
             f"out={out} must be {'a folder' if format == 'merged' else 'a .safetensors file'} for format={format}."
         )
     card = out / "README.md" if format == "merged" else out.with_suffix(".md")
-    if taken := [path for path in (out, card) if path.exists() and not (path.is_dir() and not any(path.iterdir()))]:
+    workflow_file = out.with_suffix(".workflow.json")
+    written = [out, card, *[workflow_file] * (format == "comfyui")]
+    if taken := [path for path in written if path.exists() and not (path.is_dir() and not any(path.iterdir()))]:
         raise UserError(f"{taken[0]} already exists, and nothing is overwritten. Delete it, or choose another `out`.")
     experts = open_experts(run_path, partner_path)
     trained = experts.primary
@@ -37,7 +41,11 @@ def export(
         raise UserError(
             f"Each expert is a file of its own. Export one run at a time, such as run={trained.folder.path}."
         )
-    about = {"format_version": ADAPTER_VERSION, **provenance(trained.record, trained.step)}
+    about = {
+        "format_version": ADAPTER_VERSION,
+        **provenance(trained.record, trained.step),
+        "usage": usage(trained.record),
+    }
     metadata = {"vacetune": json.dumps(about, sort_keys=True)}
 
     if format == "merged" or (format == "comfyui" and not trained.weights.layers):
@@ -50,8 +58,17 @@ def export(
             export_single_file(trained.weights, folder, config.model, out, metadata)
     else:
         export_adapter(trained.weights, format, out, metadata)
+    if format == "comfyui":
+        is_lora, frames = bool(trained.weights.layers), config.frames.count or 1
+        graph = comfyui.workflow(config.model, config.sampling, out.name, is_lora, frames, _first_size(trained))
+        write_json(workflow_file, graph)
     write_text(card, _card(config, trained, format, out))
     say(f"Wrote {out}\nIts model card shows how to load it: {card}")
+
+
+def _first_size(trained: TrainedRun) -> Size:
+    width, height = trained.record.data.sizes[0].split("x")
+    return Size(int(height), int(width))
 
 
 def _card(config: RunConfig, trained: TrainedRun, format: str, out: Path) -> str:
@@ -85,4 +102,6 @@ def _card(config: RunConfig, trained: TrainedRun, format: str, out: Path) -> str
         scored_on=trained.record.scored_on,
         format=format,
         file=out.name,
+        workflow=out.with_suffix(".workflow.json").name,
+        sampling=config.sampling,
     )

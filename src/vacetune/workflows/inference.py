@@ -1,24 +1,24 @@
 """What sampling and evaluating a stored run share: its clips, its base model and its denoisers."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+from torch import Tensor
 
 from vacetune.config.schema import RunConfig
 from vacetune.console import say, warn
 from vacetune.data.control import Given
-from vacetune.data.types import Clip
+from vacetune.data.types import Clip, Shape
+from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
+from vacetune.rendering.chain import Renderer
 from vacetune.runs.changes import differences_at
 from vacetune.runs.record import RunRecord
 from vacetune.settings import Mark
-from vacetune.training.model_setup import attention_job
-from vacetune.wan.attention import Kernels
-from vacetune.wan.denoiser import Denoiser
-from vacetune.wan.kernel_choice import choose_kernels
-from vacetune.wan.loading import denoiser_files, empty_denoiser, load_for_inference
+from vacetune.wan.encoders import VideoEncoder
 from vacetune.wan.memory import tokens_of
-from vacetune.wan.settings import ModelConfig
-from vacetune.wan.stacked_loras import StackedWeights
+from vacetune.workflows.denoisers import Denoisers
 from vacetune.workflows.hardware import join_ranks
 from vacetune.workflows.inputs import Inputs, open_inputs
 from vacetune.workflows.pretrained import Pretrained
@@ -44,42 +44,61 @@ class Inference:
     experts: TrainedExperts
     clips: list[Clip]
     clip_kind: str  # "held-out", "training" or "given"
-    kernels: Kernels
 
     @classmethod
     def open(
         cls, config: RunConfig, experts: TrainedExperts, output_dir: Path, choice: ClipChoice, needs_target: bool
     ) -> "Inference":
-        """Collective. Refuses a config that would show the adapter other inputs than it was trained on."""
+        """Collective."""
+        ranks, inputs = open_for_inference(config, experts, choice.new_data, needs_target)
         record = experts.primary.record
-        _require_trained_preprocessing(config, record)
-        ranks = join_ranks(config)
-        inputs = open_inputs(config, ranks, record, needs_target)
         clips, kind = _named_clips(inputs, choice.ids) if choice.ids else _chosen_clips(inputs, record, choice)
-        clips = clips[: choice.limit]
-        _require_references(config, clips)
+        require_references(config, clips[: choice.limit])
+        return cls.of(inputs, ranks, experts, output_dir, clips[: choice.limit], kind)
+
+    @classmethod
+    def of(
+        cls, inputs: Inputs, ranks: Ranks, experts: TrainedExperts, output_dir: Path, clips: list[Clip], kind: str
+    ) -> "Inference":
         pretrained = Pretrained.open(inputs, ranks, output_dir)
         experts.primary.warn_of_other_base_files(pretrained.digests)
-        tokens = max(tokens_of(inputs.dataset.plain_recipe(clip).shape) for clip in clips)
-        denoiser = empty_denoiser(denoiser_files(pretrained.folder, config.model))
-        job = attention_job(denoiser, pretrained.storage, config.trainer, tokens)
-        kernels = choose_kernels(job, config.trainer.attention, ranks, trains=False)
-        return cls(inputs, pretrained, experts, clips, kind, kernels)
+        return cls(inputs, pretrained, experts, clips, kind)
 
-    def denoiser(self, expert: ModelConfig, with_adapter: bool = True, with_loras: bool = True) -> Denoiser:
-        """Loads an expert. One that no run trained is the base model's."""
-        config, storage = self.inputs.config, self.pretrained.storage
-        weights = self.experts.weights_for(expert) if with_adapter else None
-        files = StackedWeights(
-            denoiser_files(self.pretrained.folder, expert), config.sampling.loras * with_loras, expert
+    def denoisers(self, shapes: Iterable[Shape] = ()) -> Denoisers:
+        """Collective. For videos of those shapes, or else of those that the clips have in validation."""
+        pretrained, plain = self.pretrained, (self.inputs.dataset.plain_recipe(clip).shape for clip in self.clips)
+        tokens = max(map(tokens_of, list(shapes) or plain))
+        return Denoisers.fitted(
+            self.inputs.config, self.experts, pretrained.folder, pretrained.vae, pretrained.ranks, tokens
         )
-        denoiser = load_for_inference(files, storage, weights, config.sampling.strength)
-        denoiser.folds_text = config.trainer.folds_text(storage.device.type)
-        denoiser.use_kernels(self.kernels)
-        return denoiser
+
+    def renderer(self, denoisers: Denoisers, with_adapter: bool = True) -> Renderer:
+        """The prompts must be in the cache."""
+        return renderer_of(denoisers, self.pretrained.vae, self.pretrained.encodings.caption, with_adapter)
 
 
-def _require_trained_preprocessing(config: RunConfig, record: RunRecord) -> None:
+def renderer_of(
+    denoisers: Denoisers, vae: VideoEncoder, embedding_of: Callable[[str], Tensor], with_adapter: bool = True
+) -> Renderer:
+    config, beside = denoisers.config, replace(vae)
+    beside.encode_room = beside.decode_room = vae.decode_room  # it encodes beside the loaded denoisers too
+    kept, from_target = denoisers.kept(with_adapter), "target" in config.control.layers
+    return Renderer(config.model, kept, beside, embedding_of, config.sampling, config.render, from_target)
+
+
+def open_for_inference(
+    config: RunConfig, experts: TrainedExperts, names_data: bool, needs_target: bool
+) -> tuple[Ranks, Inputs]:
+    """Collective. Refuses a config that would show the adapter other inputs than it was trained on."""
+    trained = experts.primary
+    require_trained_preprocessing(config, trained.record)
+    if trained.record.is_of_a_file and not names_data:
+        raise UserError(f"{trained.weights.origin} holds no data. Name some, as in data=bundles data.root=DIR.")
+    ranks = join_ranks(config)
+    return ranks, open_inputs(config, ranks, None if trained.record.is_of_a_file else trained.record, needs_target)
+
+
+def require_trained_preprocessing(config: RunConfig, record: RunRecord) -> None:
     keys = [*config.marked_keys(Mark.FIXED_BY_TRAINING), "model.expert"]
     if isinstance(config.control, Given):
         keys.remove("control")  # a finished control video may stand for any kind
@@ -87,7 +106,7 @@ def _require_trained_preprocessing(config: RunConfig, record: RunRecord) -> None
     refuse_changes("The adapter would be shown other inputs than it was trained on", changes)
 
 
-def _require_references(config: RunConfig, clips: list[Clip]) -> None:
+def require_references(config: RunConfig, clips: Sequence[Clip]) -> None:
     lacking = [clip.id for clip in clips if not clip.references and "target" not in clip.layers]
     if config.data.reference_frame and lacking:
         raise UserError(
@@ -105,6 +124,8 @@ def _named_clips(inputs: Inputs, ids: tuple[str, ...]) -> tuple[list[Clip], str]
 
 def _chosen_clips(inputs: Inputs, record: RunRecord, choice: ClipChoice) -> tuple[list[Clip], str]:
     """All of new data, or else the clips that the run held out; and the word for them."""
+    if record.is_of_a_file:
+        return inputs.clips, "given"
     held_out, known = set(record.data.held_out), record.data.clips
     found = inputs.summary(record).clips if choice.new_data or choice.all_clips else known
     if choice.all_clips or found != known:

@@ -84,6 +84,7 @@ class Inputs:
             skipped=self.skipped,
             greys_masked=bool(masked) and all("kept" in clip.layers for clip in masked),
             sizes=self._sizes(),
+            rates=sorted({round(self.dataset.frames.rate(clip), 1) for clip in self.split.training if clip.frames > 1}),
         )
 
     def _sizes(self) -> list[str]:

@@ -1,12 +1,12 @@
 """What a finished run leaves in its folder, and what is said of it."""
 
 import math
-from typing import Any
 
 from vacetune import console
 from vacetune.config.schema import RunConfig
 from vacetune.evaluation.report import first_and_last, write_run_report
 from vacetune.evaluation.score_sets import comparable_rows
+from vacetune.runs.adapter_record import provenance
 from vacetune.runs.folder import RunFolder, step_dirs
 from vacetune.runs.record import RunRecord, RunResult
 from vacetune.storage.tensors import tensors_digest
@@ -26,18 +26,6 @@ def write_results(folder: RunFolder, config: RunConfig, record: RunRecord) -> Ru
     result = RunResult(step=steps, val_loss=loss, adapter_digest=tensors_digest(weights.tensors))
     folder.write_record(record.model_copy(update={"result": result}))
     return result
-
-
-def provenance(record: RunRecord, step: int) -> dict[str, Any]:
-    """An adapter's metadata: its base model and preprocessing. It holds no path, so equal runs give equal files."""
-    config = record.config
-    model = {key: config["model"][key] for key in ("name", "repo", "expert", "boundary") if key in config["model"]}
-    return {
-        "base_model": model | {"digest": record.weights["denoiser"]},
-        "preprocessing": {key: config[key] for key in ("control", "frames", "size", "letterbox")}
-        | {"max_seg_id": config["data"]["max_seg_id"], "sizes": record.data.sizes},
-        "step": step,
-    }
 
 
 def describe_results(folder: RunFolder, record: RunRecord) -> None:

@@ -23,13 +23,16 @@ def sample(
         recipes = [dataset.plain_recipe(clip) for clip in inference.clips]
         paths = {clip.id: samples_dir / f"{clip.id}.mp4" for clip in inference.clips}
         pretrained.fill_cache(recipes, [text for recipe in recipes for text in sampling.captions(recipe.caption)])
-        own = ranks.shard(recipes)
-        conditions = [condition_of(recipe, pretrained.encodings, sampling) for recipe in own]
-        with progress("Sampling", len(own) * sampling.passes) as advance:
-            latents = generate(config.model, inference.denoiser, conditions, sampling, ranks.device, advance)
-        for recipe, each in zip(own, latents, strict=True):
-            video = pretrained.vae.decode(each)[: recipe.real_frames]
-            write_video(paths[recipe.clip.id], video, dataset.frames.rate(recipe.clip))
-    ranks.barrier()
+        own, denoiser_of = ranks.shard(recipes), inference.denoisers().kept()
+
+        def write_own() -> None:
+            with progress("Sampling", len(own) * sampling.passes) as advance:
+                for recipe in own:
+                    condition = condition_of(recipe, pretrained.encodings, sampling)
+                    (latents,) = generate(config.model, denoiser_of, [condition], sampling, ranks.device, advance)
+                    video = pretrained.vae.decode(latents)[: recipe.real_frames]
+                    write_video(paths[recipe.clip.id], video, dataset.frames.rate(recipe.clip))
+
+        ranks.run_on_all(write_own)
     say(f"Wrote {counted(len(recipes), 'video')} of {inference.clip_kind} clips to {samples_dir}")
     return list(paths.values())

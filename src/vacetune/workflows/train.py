@@ -1,19 +1,16 @@
 """Starting a training run: the quick checks, which come before anything heavy is imported."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from vacetune.config.schema import RunConfig
-from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
 from vacetune.runs.folder import RunFolder
 from vacetune.runs.record import RunRecord, RunResult
 from vacetune.wan.folder import ModelFolder
 from vacetune.workflows.hardware import join_ranks, require_one_job
 from vacetune.workflows.inputs import open_inputs
+from vacetune.workflows.locking import locked
 
 
 def train(
@@ -36,7 +33,7 @@ def train(
     config.data.require_control(config.control)
     ranks = join_ranks(config)
     require_one_job(config, ranks, folder.path)
-    with _locked(folder, ranks):
+    with locked(folder.lock_file, "hydra.run.dir", ranks):
         stored = ranks.run_on_first(lambda: folder.read_record() if folder.has_record else None)
         inputs = open_inputs(config, ranks, stored or replayed)
         inputs.announce(validates=config.validation.every > 0)
@@ -44,23 +41,3 @@ def train(
         from vacetune.workflows.finetune import Finetune
 
         return Finetune(inputs, ranks, folder, choices or {}, sweep).run(stored, replayed)
-
-
-@contextmanager
-def _locked(folder: RunFolder, ranks: Ranks) -> Iterator[None]:
-    """Keeps other jobs out of the folder. The lock ends with the process, so a killed job leaves none behind."""
-    lock = FileLock(folder.lock_file, timeout=0)
-
-    def acquire() -> None:
-        try:
-            lock.acquire()
-        except Timeout:
-            raise UserError(
-                f"{folder.path} is in use by another live job. Stop that one, or set another hydra.run.dir."
-            ) from None
-
-    ranks.run_on_first(acquire)
-    try:
-        yield
-    finally:
-        lock.release()

@@ -6,6 +6,7 @@ from pathlib import Path
 from vacetune.config.schema import RunConfig
 from vacetune.console import command, warn
 from vacetune.errors import UserError
+from vacetune.runs.adapter_record import AdapterFile
 from vacetune.runs.changes import differences_at
 from vacetune.runs.folder import RunFolder, earlier_adapter_step, step_dir, step_dirs, step_of
 from vacetune.runs.record import RunRecord
@@ -51,8 +52,13 @@ class TrainedRun:
             raise UserError(f"{weights.origin} is not what the run wrote. Delete it, and `{resume}` writes it again.")
         return cls(folder, record, weights, record.result.step)
 
+    @classmethod
+    def of_file(cls, file: AdapterFile) -> "TrainedRun":
+        """Its folder holds no run, and its step is not known."""
+        return cls(RunFolder(file.path.parent), file.read_record(), AdapterWeights.read(file.path, ours=True), 0)
+
     def warn_of_other_base_files(self, digests: dict[str, str]) -> None:
-        if changed := [part for part, digest in digests.items() if digest != self.record.weights[part]]:
+        if changed := [part for part, digest in digests.items() if digest != self.record.weights.get(part, digest)]:
             warn(f"The base model's {' and '.join(changed)} files differ from those that the run was trained on.")
 
 
@@ -69,17 +75,29 @@ class TrainedExperts:
         return next((run.weights for run in runs if run.record.expert == getattr(expert, "expert", None)), None)
 
 
-def open_experts(path: Path, partner_path: Path | None = None) -> TrainedExperts:
-    """`path` is whatever `TrainedRun.at` takes, or the folder of a sweep over both experts."""
-    primary = TrainedRun.at(path)
+def open_experts(path: Path, partner_path: Path | None = None, takes_files: bool = False) -> TrainedExperts:
+    """`path` is whatever `TrainedRun.at` takes, the folder of a sweep over both experts, or else an adapter file."""
+
+    def opened(path: Path) -> TrainedRun:
+        if not (file := AdapterFile.at(path)):
+            return TrainedRun.at(path)
+        if not takes_files:
+            raise UserError(
+                f"{path} is an adapter alone, which only `render` and `sample` take. Give its run's folder."
+            )
+        return TrainedRun.of_file(file)
+
+    primary = opened(path)
     if partner_path is None and primary.folder.path.parent == path:
         partner_path = RunFolder.jobs_in(path)[1].path
     if partner_path is None:
         return TrainedExperts(primary)
-    partner = TrainedRun.at(partner_path)
+    partner = opened(partner_path)
     if {primary.record.expert, partner.record.expert} != {"high", "low"}:
         raise UserError("partner= is for a model with two experts: one run with model.expert=high, and one with low.")
-    keys = [*RunConfig.from_tree(primary.record.config).marked_keys(Mark.FIXED_BY_TRAINING), "model.boundary"]
+    keys = ["data.max_seg_id", "control", "size", "letterbox", "model.name", "model.boundary"]
+    if not primary.record.is_of_a_file:
+        keys = [*RunConfig.from_tree(primary.record.config).marked_keys(Mark.FIXED_BY_TRAINING), "model.boundary"]
     refuse_changes(
         "The two experts were trained differently", differences_at(keys, primary.record.config, partner.record.config)
     )

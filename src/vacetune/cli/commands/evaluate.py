@@ -7,10 +7,6 @@ from vacetune.workflows.trained_run import open_experts
 
 
 def run(job: Job) -> None:
-    experts = open_experts(job.run_path, job.arguments.partner)
-    evaluate(
-        job.config,
-        experts,
-        job.output_dir,
-        ClipChoice(job.names_data, job.arguments.clips, all_clips=job.arguments.all_clips),
-    )
+    given = job.arguments
+    choice = ClipChoice(job.names_data, given.clips, all_clips=given.all_clips)
+    evaluate(job.config, open_experts(job.run_path, given.partner), job.output_dir, choice, given.long_clips)

@@ -7,7 +7,7 @@ from vacetune.workflows.trained_run import open_experts
 
 
 def run(job: Job) -> None:
-    experts = open_experts(job.run_path, job.arguments.partner)
+    experts = open_experts(job.run_path, job.arguments.partner, takes_files=True)
     sample(
         job.config,
         experts,

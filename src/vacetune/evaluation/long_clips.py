@@ -1,0 +1,51 @@
+"""Scoring a model on footage of several windows, which it renders from the true first frame."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from vacetune.data.dataset import PlateDataset
+from vacetune.data.types import Clip
+from vacetune.data.whole_clips import whole_clips
+from vacetune.evaluation.metrics import Scores, psnr
+from vacetune.notices import gathering
+from vacetune.rendering.chain import Renderer
+from vacetune.rendering.footage import Footage
+from vacetune.rendering.looks import Look
+from vacetune.rendering.scores import Continuity
+from vacetune.rendering.settings import RenderConfig
+
+MAX_WINDOWS = 10
+FROM_THE_TRUE_START = Look("evaluation", references=("source",), first_frame="source")
+
+
+def long_footage(dataset: PlateDataset, clips: Sequence[Clip], settings: RenderConfig, most: int) -> list[Footage]:
+    """The longest of the clips or joined episodes that fill two windows or more, cut to their first full ones."""
+    with gathering():  # gaps between windows are no fault here
+        every = [Footage(dataset, whole, settings) for whole in whole_clips(clips)]
+    found = []
+    for each in every:
+        full = [span for span in each.spans if len(span) == each.window_length][:MAX_WINDOWS]
+        if len(full) > 1:
+            found.append(replace(each, whole=each.whole.cut(range(full[-1].stop))))
+    return sorted(found, key=lambda each: -len(each.spans))[:most]
+
+
+def chain_scores(
+    renderer: Renderer,
+    footage: Footage,
+    look: Look = FROM_THE_TRUE_START,
+    on_pass: Callable[[str], None] = lambda _: None,
+) -> Scores:
+    continuity, by_window = Continuity(), []
+    for window in renderer.windows(footage.plates(), footage.appearance(look, renderer.sampling), None, on_pass):
+        assert window.target is not None
+        continuity.add(window.frames)
+        by_window.append(psnr(window.frames, window.target))
+    return {
+        "seam": float(np.mean([each for each in continuity.seam if each is not None])),
+        "drift": by_window[0] - by_window[-1],
+        "psnr_first_window": by_window[0],
+        "psnr_last_window": by_window[-1],
+    }

@@ -1,0 +1,120 @@
+"""Generating a video window by window, each from the last frames of the one before."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vacetune.cache.store import Parts, TensorStore
+from vacetune.data.tasks import with_given_frames
+from vacetune.data.types import Plates, Size
+from vacetune.randomness import seed_for
+from vacetune.rendering.drift import ColourAnchor, colour_matched
+from vacetune.rendering.settings import RenderConfig
+from vacetune.storage.files import digest
+from vacetune.wan.batch import Latents
+from vacetune.wan.constants import Constants
+from vacetune.wan.denoiser import Denoiser
+from vacetune.wan.encoders import VideoEncoder
+from vacetune.wan.sampling import Condition, Prompts, generate
+from vacetune.wan.settings import ModelConfig, SamplingConfig
+
+
+@dataclass(frozen=True)
+class Appearance:
+    """What makes one video differ from another of the same control. Images are at the size that is generated."""
+
+    prompt: str
+    noise_key: tuple[int | str, ...]  # the seed, the look and the clip
+    references: Sequence[np.ndarray] = ()
+    first_frame: np.ndarray | None = None
+
+
+class Window(NamedTuple):
+    """The frames that one window adds to its video, and the source's own if it has any."""
+
+    frames: np.ndarray
+    target: np.ndarray | None
+
+
+class Renderer:
+    """Turns the plates of consecutive windows into frames. It holds one window at a time."""
+
+    def __init__(
+        self,
+        model: ModelConfig,
+        denoiser_of: Callable[[ModelConfig], Denoiser],
+        vae: VideoEncoder,
+        embedding_of: Callable[[str], Tensor],
+        sampling: SamplingConfig,
+        settings: RenderConfig,
+        control_is_from_target: bool = False,
+    ) -> None:
+        """`denoiser_of` must give the same weights each time, because what they make of a prompt is kept."""
+        self.model, self.denoiser_of, self.vae = model, denoiser_of, vae
+        self.sampling, self.settings, self._control_is_from_target = sampling, settings, control_is_from_target
+        # Two, for a prompt and the negative one: each holds up to 0.5 GB on the device.
+        self._text = lru_cache(2)(lambda text: (embedding_of(text), Constants()))
+        self._blank = lru_cache(4)(vae.encode_blank)
+
+    def windows(
+        self,
+        plates: Iterable[Plates],
+        appearance: Appearance,
+        controls: TensorStore | None = None,
+        on_pass: Callable[[str], None] = lambda note: None,
+    ) -> Iterator[Window]:
+        """`plates` overlap as the settings say. `controls` keeps their latents for other looks of the same footage."""
+        prompts, references = self._prompts(appearance.prompt), self.vae.encode_references(appearance.references)
+        given, anchor = None if appearance.first_frame is None else appearance.first_frame[None], None
+        for number, plain in enumerate(plates):
+            overlap, real = self.settings.overlap_within(len(plain.control)), plain.real_frames
+            latents = Latents(**self._encoded(plain, given, number, controls), **references)
+            condition = Condition(latents, prompts, seed_for(*appearance.noise_key, number))
+            frames, guides = self._generated(condition, on_pass)[:real], self._guides(plain)[:real]
+            if number and given is not None and self.settings.match_colour:
+                frames = colour_matched(frames, given)
+            if anchor:
+                frames = anchor.pulled(frames, guides)
+            elif overlap and self.settings.anchor:
+                anchor = ColourAnchor(frames[-1], guides[-1])
+            if number and given is not None:
+                frames[:overlap] = given  # as they were written, should a later window be given them again
+            new = slice(overlap if number else 0, real)
+            yield Window(frames[new], None if plain.target is None else plain.target[new])
+            given = frames[-overlap:] if overlap else None
+
+    def _prompts(self, prompt: str) -> Prompts:
+        (text, of_text), (negative, of_negative) = self._text(prompt), self._text(self.sampling.negative_prompt)
+        return Prompts(text, negative, (of_text, of_negative))
+
+    def _guides(self, plates: Plates) -> np.ndarray:
+        """Edges say too little of what has moved. Other controls never make a video depend on the source's pixels."""
+        return plates.target if self._control_is_from_target and plates.target is not None else plates.control
+
+    def _encoded(self, plain: Plates, given: np.ndarray | None, number: int, controls: TensorStore | None) -> Parts:
+        plates = plain if given is None else with_given_frames(plain, given)
+        # Given frames are blanked in the control's latents, so only their count matters there.
+        key = digest([number, 0 if given is None else len(given)])
+        control = _stored_or_made(controls, key, partial(self.vae.encode_control, plates))
+        if plates.vace_mask is None:
+            return control | self._blank(len(plates.control), Size(*plates.control.shape[1:3]))
+        return control | self.vae.encode_kept(plates.control, plates.vace_mask)
+
+    def _generated(self, condition: Condition, on_pass: Callable[[str], None]) -> np.ndarray:
+        device = self.vae.storage.device
+        (latents,) = generate(self.model, self.denoiser_of, [condition], self.sampling, device, on_pass)
+        torch.cuda.empty_cache()  # the denoiser's cached blocks are of no use to the VAE
+        return self.vae.decode(latents)
+
+
+def _stored_or_made(store: TensorStore | None, key: str, make: Callable[[], Parts]) -> Parts:
+    if store is None:
+        return make()
+    if (parts := store.get(key)) is None:
+        store.put(key, parts := make())
+    return parts

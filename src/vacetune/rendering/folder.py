@@ -1,0 +1,115 @@
+"""The folder of a render: the settings that it was made with, and the manifest of its finished videos."""
+
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from pydantic import BaseModel, ValidationError
+
+from vacetune.errors import UserError
+from vacetune.storage.files import flush, read_json, require_version, visible_entries, write_json, write_text
+
+RENDER_FOLDER_VERSION = 1
+_MAX_SETTINGS_BYTES = 2**26
+
+
+class ManifestRow(BaseModel):
+    """One finished video."""
+
+    clip: str
+    look: str
+    path: str  # under the folder
+    frames: int
+    prompt: str
+    seed: int
+    source_digest: str
+    bytes: int
+    # For each window, as in `Continuity`.
+    seam: list[float | None]
+    motion: list[float | None]
+    drift: list[float]
+
+    @property
+    def worst_seam(self) -> float:
+        """By how much a seam's change exceeds the video's usual change between frames."""
+        motions = [each for each in self.motion if each is not None]
+        return max(0.0, max(filter(None, self.seam), default=0) - sum(motions) / max(1, len(motions)))
+
+    @property
+    def badness(self) -> float:
+        return self.worst_seam + max(self.drift)
+
+
+@dataclass(frozen=True)
+class RenderFolder:
+    """It need not exist yet."""
+
+    path: Path
+
+    @property
+    def settings_file(self) -> Path:
+        return self.path / "render.json"
+
+    @property
+    def manifest_file(self) -> Path:
+        return self.path / "manifest.jsonl"
+
+    @property
+    def lock_file(self) -> Path:
+        return self.path / ".lock"
+
+    @property
+    def previews_dir(self) -> Path:
+        return self.path / "_previews"
+
+    def require_ours(self) -> None:
+        """Refuse a folder whose files a render could overwrite."""
+        if self.path.is_file() or (
+            self.path.is_dir() and visible_entries(self.path) and not self.settings_file.exists()
+        ):
+            raise UserError(f"out={self.path} holds files that are not a render's. Choose a new or empty folder.")
+
+    def read_settings(self) -> dict[str, Any] | None:
+        if not self.settings_file.exists():
+            return None
+        stored = read_json(self.settings_file, _MAX_SETTINGS_BYTES)
+        if not (isinstance(stored, dict) and isinstance(stored.get("looks"), dict)):
+            raise UserError(f"{self.settings_file} is damaged, or is not vacetune's. Choose another `out`.")
+        require_version(self.settings_file, stored.pop("format_version", None), RENDER_FOLDER_VERSION)
+        return stored
+
+    def write_settings(self, settings: Mapping[str, Any]) -> None:
+        write_json(self.settings_file, {"format_version": RENDER_FOLDER_VERSION, **settings})
+
+    def rows(self) -> list[ManifestRow]:
+        rows = {}
+        for line in self.manifest_file.read_bytes().splitlines() if self.manifest_file.exists() else ():
+            with suppress(ValidationError):  # a kill or a full disk can cut the last line short
+                row = ManifestRow.model_validate_json(line)
+                rows[row.clip, row.look] = row
+        return list(rows.values())
+
+    def append(self, row: ManifestRow) -> None:
+        # Appends from several machines overwrite one another on NFS, unless they take turns.
+        with FileLock(self.path / ".manifest.lock"):
+            with self.manifest_file.open("a") as file:
+                file.write(_line(row))
+            flush(self.manifest_file)
+
+    def rewrite(self, rows: Iterable[ManifestRow]) -> None:
+        """In an order that doesn't depend on the ranks or on restarts."""
+        write_text(self.manifest_file, "".join(map(_line, sorted(rows, key=lambda row: (row.clip, row.look)))))
+
+    def remove_unfinished(self) -> None:
+        """What a kill left of the videos that were being written."""
+        for path in self.path.rglob(".partial-*"):
+            if path.is_file():
+                path.unlink()
+
+
+def _line(row: ManifestRow) -> str:
+    return json.dumps(row.model_dump(exclude_defaults=True)) + "\n"

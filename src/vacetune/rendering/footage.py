@@ -1,0 +1,75 @@
+"""One whole clip as a render sees it: its windows, their size, and what a look makes of it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from vacetune.data.dataset import PlateDataset
+from vacetune.data.fit import View
+from vacetune.data.media.stills import read_still
+from vacetune.data.recipe import Recipe
+from vacetune.data.types import Plates, Shape, Size
+from vacetune.data.whole_clips import WholeClip
+from vacetune.rendering.chain import Appearance
+from vacetune.rendering.looks import Look, Picture
+from vacetune.rendering.settings import RenderConfig
+from vacetune.rendering.windows import fitted, generation_size, read_windows, window_spans
+from vacetune.wan.settings import SamplingConfig
+
+
+@dataclass(frozen=True)
+class Footage:
+    """It holds no pixels."""
+
+    dataset: PlateDataset
+    whole: WholeClip
+    settings: RenderConfig
+
+    @cached_property
+    def size(self) -> Size:
+        """At which it is generated."""
+        source = self.whole.first.size
+        return generation_size(source, self.dataset.size.for_training(source))
+
+    @property
+    def window_length(self) -> int:
+        assert self.dataset.frames.count is not None
+        return self.dataset.frames.count if self.whole.frames > 1 else 1
+
+    @cached_property
+    def spans(self) -> list[range]:
+        return window_spans(self.whole.frames, self.window_length, self.settings.overlap_within(self.window_length))
+
+    def shape_in(self, look: Look) -> Shape:
+        own = self._opening.shape.references
+        return Shape(self.window_length, self.size, sum(own if each == "source" else 1 for each in look.references))
+
+    def plates(self) -> Iterator[Plates]:
+        return read_windows(self.dataset, self.whole, self.size, self.spans, self.window_length)
+
+    def appearance(self, look: Look, sampling: SamplingConfig) -> Appearance:
+        return Appearance(
+            look.prompt_for(self.whole.first.caption, sampling.prompt),
+            (sampling.seed if look.seed is None else look.seed, look.name, self.whole.id),
+            [image for picture in look.references for image in self._references(picture)],
+            None if look.first_frame is None else self._first_frame(look.first_frame),
+        )
+
+    @cached_property
+    def _opening(self) -> Recipe:
+        clip, frames = self.whole.pieces[0]
+        indices = tuple(frames[: self.window_length])
+        stand_in = self.dataset.source.stand_in_frame(clip, indices, None)
+        return Recipe(clip, indices, len(indices), View.whole(self.size), clip.caption, stand_in)
+
+    def _references(self, picture: Picture) -> list[np.ndarray]:
+        if picture == "source":
+            return list(self.dataset.references(self._opening))
+        return [self.dataset.letterbox.apply(*read_still(picture), self.size)]
+
+    def _first_frame(self, picture: Picture) -> np.ndarray:
+        if picture == "source":
+            return next(self.dataset.stream(self._opening))["target"]
+        return fitted(read_still(picture)[0], self.whole.first.size, self.size)

@@ -1,0 +1,98 @@
+"""What an adapter file says of its own training, in the form of a run's record."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from vacetune.errors import UserError
+from vacetune.runs.folder import RunFolder
+from vacetune.runs.record import DataSummary, RunRecord
+from vacetune.settings import stable_name_of
+from vacetune.storage.migrations import migrate_adapter_metadata
+
+_SAMPLING_KEYS = ("steps", "guidance", "solver", "shift", "control_scale", "negative_prompt")
+
+
+def provenance(record: RunRecord, step: int) -> dict[str, Any]:
+    """An adapter's metadata: its base model and preprocessing. It holds no path, so equal runs give equal files."""
+    config = record.config
+    model = {key: config["model"][key] for key in ("name", "repo", "expert", "boundary") if key in config["model"]}
+    return {
+        "base_model": model | {"digest": record.weights["denoiser"]},
+        "preprocessing": {key: config[key] for key in ("control", "frames", "size", "letterbox")}
+        | {"max_seg_id": config["data"]["max_seg_id"], "sizes": record.data.sizes},
+        "step": step,
+    }
+
+
+def usage(record: RunRecord) -> dict[str, Any]:
+    """What an export adds to that, so that the file alone samples as its run does."""
+    config = record.config
+    return {
+        "config": {
+            "sampling": {key: config["sampling"][key] for key in _SAMPLING_KEYS},
+            "render": config["render"],
+            "task": config["task"],
+            "model": {key: config["model"][key] for key in ("dtype", "wan_precision")},
+            "data": {"reference_frame": config["data"]["reference_frame"]},
+        },
+        "rates": record.data.rates,
+        "greys_masked": record.data.greys_masked,
+    }
+
+
+@dataclass(frozen=True)
+class AdapterFile:
+    """An adapter that lies in no run's folder."""
+
+    path: Path
+
+    @classmethod
+    def at(cls, path: Path) -> "AdapterFile | None":
+        is_alone = path.is_file() and path.suffix.lower() == ".safetensors" and not RunFolder.locate(path).has_record
+        return cls(path) if is_alone else None
+
+    def read_record(self) -> RunRecord:
+        """Its config has only the settings that the file knows, and its data no clips."""
+        try:
+            with safe_open(self.path, "numpy") as file:
+                about = migrate_adapter_metadata(json.loads((file.metadata() or {})["vacetune"]), self.path)
+            return _record(about)
+        except SafetensorError:
+            raise UserError(f"{self.path} is damaged. Copy or export it again.") from None
+        except (KeyError, TypeError, ValueError, AttributeError):
+            raise UserError(
+                f"{self.path} doesn't say how it was trained, so it is not as vacetune wrote it. "
+                "Give the run's folder, or a file that `vacetune export` wrote."
+            ) from None
+
+
+def _record(about: dict[str, Any]) -> RunRecord:
+    model, preprocessing, used = about["base_model"], about["preprocessing"], about.get("usage", {})
+    sections = used.get("config", {})
+    config = {key: sections[key] for key in ("sampling", "render", "task") if key in sections}
+    config |= {key: preprocessing[key] for key in ("control", "frames", "size", "letterbox")}
+    known = sections.get("model", {}) | model
+    config["model"] = {
+        key: known[key] for key in ("name", "expert", "boundary", "dtype", "wan_precision") if key in known
+    }
+    reference_frame = sections.get("data", {}).get("reference_frame")
+    config["data"] = {"max_seg_id": preprocessing["max_seg_id"], "reference_frame": reference_frame}
+    choices = {group: stable_name_of(config[group]["_target_"]).lower() for group in ("control", "size")}
+    data = DataSummary(
+        digest="",
+        digest_version=0,
+        clips={},
+        held_out=[],
+        skipped={},
+        sizes=preprocessing["sizes"],
+        rates=used.get("rates", []),
+        greys_masked=used.get("greys_masked", False),
+    )
+    weights, choices = {"denoiser": model["digest"]}, choices | {"model": model["name"]}
+    return RunRecord(
+        id="", config=config, choices=choices, code={}, packages={}, hardware={}, data=data, weights=weights
+    )

@@ -1,0 +1,77 @@
+"""Loading a trained model's denoisers for passes without gradients."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+from vacetune.config.schema import RunConfig
+from vacetune.console import say
+from vacetune.distributed.ranks import Ranks
+from vacetune.training.model_setup import attention_job
+from vacetune.wan.attention import Kernels
+from vacetune.wan.denoiser import Denoiser
+from vacetune.wan.encoders import VideoEncoder
+from vacetune.wan.folder import ModelFolder
+from vacetune.wan.kernel_choice import choose_kernels
+from vacetune.wan.loading import denoiser_files, empty_denoiser, load_for_inference
+from vacetune.wan.memory import GB, Footprint, card_budget
+from vacetune.wan.settings import ModelConfig
+from vacetune.wan.stacked_loras import StackedWeights
+from vacetune.wan.storage import WeightStorage
+from vacetune.workflows.trained_run import TrainedExperts
+
+# The VAE's smallest tiles take about this much.
+_LEAST_ROOM_FOR_THE_VAE = 3 * GB
+
+
+@dataclass(frozen=True)
+class Denoisers:
+    """The experts of a model with their adapters, laid out to fit the device. None is loaded before it is used."""
+
+    config: RunConfig
+    experts: TrainedExperts
+    folder: ModelFolder
+    storage: WeightStorage
+    kernels: Kernels
+
+    @classmethod
+    def fitted(
+        cls,
+        config: RunConfig,
+        experts: TrainedExperts,
+        folder: ModelFolder,
+        vae: VideoEncoder,
+        ranks: Ranks,
+        tokens: int,
+        other_bytes: float = 0,
+    ) -> "Denoisers":
+        """Collective. Streams the blocks if all experts don't fit the card, and leaves the VAE the room beside them.
+
+        `tokens` are those of the largest video. `other_bytes` is what else may run between two passes.
+        """
+        storage, files = vae.storage, denoiser_files(folder, config.model)
+        for expert in config.model.experts:
+            StackedWeights(files, config.sampling.loras, expert)  # refused now, and not after the encoding
+        empty, count, budget = empty_denoiser(files), len(config.model.experts), card_budget(ranks.device)
+        footprint = Footprint(empty, storage, config.memory, tokens)
+        passing = max(footprint.inference_bytes, other_bytes, _LEAST_ROOM_FOR_THE_VAE)
+        if not storage.stream_blocks and count * footprint.sampling_bytes + passing > budget:
+            say("The model doesn't fit the card, so its blocks are kept on the host. The result is the same.")
+            footprint = replace(footprint, storage=replace(storage, stream_blocks=True))
+        vae.decode_room = budget - count * footprint.sampling_bytes
+        job = attention_job(empty, storage, config.trainer, tokens)
+        kernels = choose_kernels(job, config.trainer.attention, ranks, trains=False)
+        return cls(config, experts, folder, footprint.storage, kernels)
+
+    def load(self, expert: ModelConfig, with_adapter: bool = True, with_loras: bool = True) -> Denoiser:
+        """An expert that no run trained is the base model's."""
+        sampling, weights = self.config.sampling, self.experts.weights_for(expert) if with_adapter else None
+        files = StackedWeights(denoiser_files(self.folder, expert), sampling.loras * with_loras, expert)
+        denoiser = load_for_inference(files, self.storage, weights, sampling.strength)
+        denoiser.folds_text = self.config.trainer.folds_text(self.storage.device.type)
+        denoiser.use_kernels(self.kernels)
+        return denoiser
+
+    def kept(self, with_adapter: bool = True) -> Callable[[ModelConfig], Denoiser]:
+        """As `load`, but each expert is loaded once, and stays for as long as the returned function does."""
+        return cache(partial(self.load, with_adapter=with_adapter))
