@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from vacetune.api import Model, load
     from vacetune.data.augment import Augmentation
     from vacetune.data.sources.base import Source
     from vacetune.data.sources.capture_batch import CaptureBatch, capture_features, collate_captures
@@ -19,6 +20,7 @@ __all__ = [
     "CaptureFrame",
     "Clip",
     "Entry",
+    "Model",
     "Plates",
     "Scene",
     "Size",
@@ -26,10 +28,12 @@ __all__ = [
     "UserError",
     "capture_features",
     "collate_captures",
+    "load",
     "read_capture",
     "read_scene",
 ]
 _HOMES = {
+    "api": ("Model", "load"),
     "data.augment": ("Augmentation",),
     "data.sources.base": ("Source",),
     "data.sources.capture_batch": ("CaptureBatch", "capture_features", "collate_captures"),

@@ -1,0 +1,90 @@
+"""Layers that a caller holds in memory, checked as strictly as files are."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vacetune.data.control import Control, Given, hide
+from vacetune.data.sources.base import Source, binary_mask
+from vacetune.data.types import WAN_FPS, Clip, Entry, Layers, Size
+from vacetune.errors import UserError
+
+_OTHER_NAMES = {"rgb": "target", "video": "target", "control": "given", "mask": "vace_mask"}
+_GRAY, _COLOUR = ("depth", "seg", "vace_mask", "fg_mask"), ("target", "normal", "given")
+
+
+class Arrays(Source):
+    """One clip. It is no option of the `data` group, because it has no files."""
+
+    videos: dict[str, Any]
+    grey_masked: bool
+
+    @classmethod
+    def of(cls, layers: Mapping[str, Any], max_seg_id: int, grey_masked: bool) -> "Arrays":
+        videos = {_OTHER_NAMES.get(name, name): video for name, video in layers.items()}
+        if unknown := sorted(videos.keys() - {*_GRAY, *_COLOUR, "boxes"}):
+            raise UserError(f"`{unknown[0]}` is not a layer. Use depth, seg, normal, rgb, boxes, control or mask.")
+        videos = {name: video if name == "boxes" else _checked(name, video) for name, video in videos.items()}
+        shapes = {name: video.shape[:3] for name, video in videos.items() if name != "boxes"}
+        if len(set(shapes.values())) != 1 or len({*map(len, videos.values())}) > 1:
+            found = ", ".join(f"{name} {shapes.get(name, len(video))}" for name, video in videos.items())
+            raise UserError(f"The layers need one length and size, from at least one array. They are: {found}.")
+        if "seg" in videos and (peak := videos["seg"].max()) > max_seg_id:
+            raise UserError(f"seg holds id {peak}, and the adapter was trained with ids up to {max_seg_id}.")
+        return cls.model_construct(
+            root=Path(), max_seg_id=max_seg_id, reference_frame=None, videos=videos, grey_masked=grey_masked
+        )
+
+    def control_for(self, trained: Control) -> Control:
+        """A finished control video may stand for any kind."""
+        if "given" in self.videos:
+            return Given()
+        needed = {"target", "vace_mask"} if isinstance(trained, Given) else trained.layers
+        if missing := sorted(needed - self.videos.keys()):
+            names = " and ".join({"target": "rgb", "vace_mask": "mask"}.get(name, name) for name in missing)
+            raise UserError(f"The {trained.name} control needs {names} too. Or give it finished, as `control`.")
+        return trained
+
+    def clip(self, id: str, control: Control) -> Clip:
+        layers = set(self.videos)
+        if not isinstance(control, Given):
+            layers.discard("vace_mask")
+        elif "vace_mask" in layers and (self.grey_masked or "given" not in layers):
+            layers = layers - {"given"} | {"kept"}
+        frames, *size = next(video for name, video in self.videos.items() if name != "boxes").shape[:3]
+        return Clip(id, id, {}, frozenset(layers), frames, Size(*size), WAN_FPS, "")
+
+    def find(self) -> list[Entry]:
+        return []
+
+    def inspect(self, entry: Entry, layers: frozenset[str]) -> list[Clip]:
+        return []
+
+    def read(self, clip: Clip, layers: frozenset[str], indices: Sequence[int]) -> Iterator[Layers]:
+        peaks = {name: int(self.videos[name].max()) for name in layers & {"vace_mask", "fg_mask"}}
+        for index in indices:
+            frame = {name: np.ascontiguousarray(video[index]) for name, video in self.videos.items()}
+            frame |= {name: binary_mask(frame[name], peak) for name, peak in peaks.items()}
+            if "boxes" in frame:
+                frame["boxes"] = frame["boxes"].astype(float).reshape(-1, 4)
+            if "kept" in layers:
+                frame["kept"] = hide(frame["given" if "given" in frame else "target"], frame["vace_mask"])
+            yield {name: frame[name] for name in layers}
+
+
+def _checked(name: str, layer: Any) -> np.ndarray:
+    video = np.asarray(layer)
+    video = video.view(np.uint8) if video.dtype == bool and name.endswith("mask") else video
+    if video.dtype != np.uint8 or video.ndim not in (3, 4) or video.shape[3:] not in ((), (3,)) or not video.size:
+        raise UserError(
+            f"{name} is {video.dtype} of shape {video.shape}. It must be uint8, T x H x W or T x H x W x 3."
+        )
+    if name in _GRAY and video.ndim == 4:
+        if any((frame != frame[..., :1]).any() for frame in video):
+            raise UserError(f"{name} has channels that differ. Give it as one channel, T x H x W.")
+        return video[..., 0]
+    if name == "normal" and video.ndim == 3:
+        raise UserError(f"normal has the shape {video.shape}. It needs X, Y and Z as three channels.")
+    return np.broadcast_to(video[..., None], (*video.shape, 3)) if name in _COLOUR and video.ndim == 3 else video
