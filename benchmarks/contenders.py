@@ -40,7 +40,7 @@ def _plates(shape: Shape) -> Plates:
     return Plates(target, control, (target[0],), None, None, CAPTION, shape.frames)
 
 
-def _stock_encoder(models: Models, part: str) -> Any:
+def stock_encoder(models: Models, part: str) -> Any:
     weights = models.weights(part)
     module = weights.empty_module(*VAE_NAMES if part == "vae" else ["wan_video_text_encoder"])
     load_weights(module.model if part == "vae" else module, weights, models.device, torch.bfloat16)
@@ -51,7 +51,7 @@ def _stock_encoding(
     models: Models, shape: Shape, pipe: WanVideoPipeline, offload: bool
 ) -> Callable[[], dict[str, Any]]:
     """What DiffSynth's Wan training script does to a sample before its loss. Reading the files is not counted."""
-    pipe.vae, pipe.text_encoder = _stock_encoder(models, "vae"), _stock_encoder(models, "text_encoder")
+    pipe.vae, pipe.text_encoder = stock_encoder(models, "vae"), stock_encoder(models, "text_encoder")
     pipe.tokenizer = HuggingfaceTokenizer(str(MINI_FOLDER / TOKENIZER), seq_len=512, clean="whitespace")
     pipe.scheduler.set_timesteps(1000, training=True)
     plates = _plates(shape)

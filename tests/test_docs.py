@@ -55,6 +55,10 @@ def write_what_the_docs_assume():
     for folder in ("my_pairs", "my_videos", "my_scenes", "my_captures/labels", "my_arrays"):
         Path(folder).mkdir(parents=True)
         shutil.copy("my_footage/rgb.mp4", folder)
+    Path("looks.yaml").write_text(
+        re.search(r"```yaml\n(# looks.*?)```", (ROOT / "docs/rendering.md").read_text(), re.S)[1]
+    )
+    Image.fromarray(noise(64, 96, 3)).save("wood.png")
     Path("my_pairs/metadata.csv").write_text("video,prompt,vace_video\nrgb.mp4,A robot.,../my_footage/seg.mp4\n")
     Path("my_videos/rgb.txt").write_text("A robot.")
     arrays = {

@@ -9,9 +9,11 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend
 
+import vacetune
 from tests.support import null_gpu
 from tests.support.cli import QUICK, column, record
 from tests.support.driver import command
+from tests.support.media import decode, noise
 from vacetune.wan import attention
 
 SWITCHES = {
@@ -39,6 +41,10 @@ def several(lines):
         command(words)
 
 
+def generated_shape(run):
+    return vacetune.load(run).generate({"control": noise(7, 40, 50, 3)}, reference=noise(9, 9, 3)).shape
+
+
 def test_every_command_runs(short):
     lines = [
         ["cache", *short],
@@ -46,6 +52,7 @@ def test_every_command_runs(short):
         ["train", "resume=run", "trainer.steps=3"],
         ["replay", "run=run"],
         ["sample", "run=run", "memory.stream_blocks=true", "hydra.run.dir=sample"],
+        ["render", "run=run", "clips=1", "out=rendered"],
         ["evaluate", "run=run", "hydra.run.dir=evaluate"],
         ["export", "run=run", "format=merged", "out=merged"],
         ["check", *short],
@@ -55,6 +62,8 @@ def test_every_command_runs(short):
     null_gpu.run(several, lines)
     assert record("run")["hardware"]["device"] == "Null GPU" and len(column("run", "train/loss")) == 3
     assert list(Path("sample").rglob("*.mp4")) and Path("evaluate/evaluation.json").exists()
+    assert len(decode("rendered/default/episode_000.mp4")) == 11
+    assert null_gpu.run(generated_shape, "run").result == [7, 40, 50, 3]
 
 
 @pytest.mark.parametrize("name", SWITCHES)
@@ -93,6 +102,8 @@ def test_two_nccl_ranks_issue_the_same_collectives(short, words, kinds):
     assert first == second and {line.split()[0] for line in first[3:]} == kinds
     null_gpu.vacetune("train", "resume=run", "trainer.steps=3", ranks=2)
     null_gpu.vacetune("evaluate", "run=run", ranks=2)
+    null_gpu.vacetune("render", "run=run", "out=rendered", ranks=2)
+    assert len(list(Path("rendered").rglob("*.mp4"))) == 3
 
 
 def on_a_large_disk(words):

@@ -39,10 +39,10 @@ def test_the_anchor_restores_what_is_still_and_leaves_what_moved():
     assert np.abs(pulled[:, :50] - (100, 120, 140)).max() <= 1 and (pulled[:, 72:] == (120, 110, 140)).all()
 
 
-def test_the_anchor_lets_go_when_the_camera_moves_or_the_colour_is_another_objects():
+def test_the_anchor_pulls_only_the_mean_once_the_camera_moves_and_never_another_objects_colour():
     anchor, control = ColourAnchor(flat((100, 100, 100))[0], flat((0, 0, 0))[0]), flat((90, 90, 90), 1)
     control[:, :, :14] = 0
-    assert (anchor.pulled(flat((120, 120, 120), 1), control) == 120).all()
+    assert (anchor.pulled(flat((120, 120, 120), 1), control) == 115).all()
     assert (anchor.pulled(flat((200, 200, 200), 1), flat((0, 0, 0), 1)) == 200).all()
 
 

@@ -7,8 +7,9 @@ import numpy as np
 _GRID_ROWS = 32
 # In grey levels. A larger change of colour is an object or a shadow that the control doesn't show, and not drift.
 _STILL_CONTROL, _MOST_DRIFT = 8, 48
-# With less of the frame still than the first share, the camera has moved and the anchor lets go.
-_LOOSE_SHARE, _FIRM_SHARE = 0.2, 0.4
+# With less of the frame still than the first share, the camera has moved. Then only the frame's mean colour is
+# pulled, and only part of the way, which bounds its drift and still lets another view have other colours.
+_LOOSE_SHARE, _FIRM_SHARE, _LOOSE_PULL = 0.2, 0.4, 0.25
 # Makes the correction fade out with the distance from the nearest still cell.
 _FADE = 0.05
 
@@ -28,7 +29,8 @@ class ColourAnchor:
         error, is_still = self._colours - _coarse(frame), change < _STILL_CONTROL
         trusted = (is_still & (np.abs(error).max(axis=2) < _MOST_DRIFT)).astype(np.float32)
         correction = _smoothed(error * trusted[..., None]) / (_smoothed(trusted)[..., None] + _FADE)
-        correction *= np.interp(is_still.mean(), (_LOOSE_SHARE, _FIRM_SHARE), (0, 1))
+        firmness = float(np.interp(is_still.mean(), (_LOOSE_SHARE, _FIRM_SHARE), (0, 1)))
+        correction = firmness * correction + (1 - firmness) * _LOOSE_PULL * error.mean(axis=(0, 1))
         return _as_bytes(frame + cv2.resize(correction, frame.shape[1::-1], interpolation=cv2.INTER_LINEAR))
 
 
