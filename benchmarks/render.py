@@ -1,7 +1,9 @@
 """Frames a second of a long render, by DiffSynth's pipeline and by vacetune, on the same weights and steps."""
 
 import argparse
-from functools import cache, partial
+import multiprocessing
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +15,12 @@ from PIL import Image
 
 from benchmarks.contenders import Contender, stock_encoder
 from benchmarks.models import CAPTION, Models, our_sections
-from benchmarks.step import measure, parse_shape
+from benchmarks.step import parse_shape
 from vacetune import console
 from vacetune.data.types import MID_GREY, Plates, Shape
 from vacetune.distributed.devices import set_determinism
 from vacetune.distributed.ranks import Ranks
+from vacetune.preflight.timing import seconds_of
 from vacetune.rendering.chain import Appearance, Renderer
 from vacetune.rendering.settings import RenderConfig
 from vacetune.training.model_setup import attention_job
@@ -35,25 +38,26 @@ def _control(shape: Shape) -> np.ndarray:
     return np.random.default_rng(0).integers(256, size=(shape.frames, *shape.size, 3), dtype=np.uint8)
 
 
-class _Remembering(torch.nn.Module):
-    """A text encoder that has already seen both prompts."""
+def _timed(encode: Callable[..., Any], models: Models, seconds: list[float]) -> Callable[..., Any]:
+    """The text encoder's function, which notes how long each call takes."""
 
-    def __init__(self, encoder: Any) -> None:
-        super().__init__()
-        self.width = encoder.dim
+    def timed(*arguments: Any) -> Any:
+        results = []
+        seconds.append(seconds_of(lambda: results.append(encode(*arguments)), models.device))
+        return results[0]
 
-    def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        return torch.ones(*ids.shape, self.width, dtype=torch.bfloat16, device=ids.device)
+    return timed
 
 
-def stock(models: Models, shape: Shape, steps: int) -> Contender:
-    """One call of the pipeline for each window. It is spared the text encoder, which it would run in each."""
+def stock(models: Models, shape: Shape, steps: int, in_text: list[float]) -> Contender:
+    """One call of the pipeline for each window."""
     pipe = WanVideoPipeline(device=models.device, torch_dtype=torch.bfloat16)
     pipe.dit, pipe.vace, weights = models.denoiser_parts()
     for module in (pipe.dit, pipe.vace):
         load_weights(module, {name: weights[name] for name in module.state_dict()}, models.device, torch.bfloat16)
     pipe.vae = stock_encoder(models, "vae")
-    pipe.text_encoder = _Remembering(models.weights("text_encoder").empty_module("wan_video_text_encoder"))
+    pipe.text_encoder = stock_encoder(models, "text_encoder")
+    pipe.text_encoder.forward = _timed(pipe.text_encoder.forward, models, in_text)
     pipe.tokenizer = HuggingfaceTokenizer(str(MINI_FOLDER / TOKENIZER), seq_len=512, clean="whitespace")
     control = [Image.fromarray(frame) for frame in _control(shape)]
     black, white = (Image.new("RGB", shape.size[::-1], colour) for colour in ("black", "white"))
@@ -69,8 +73,8 @@ def stock(models: Models, shape: Shape, steps: int) -> Contender:
     return Contender(render)
 
 
-def ours(models: Models, shape: Shape, steps: int) -> Contender:
-    """Deterministic, with the anchor. Its prompts are encoded beforehand too."""
+def ours(models: Models, shape: Shape, steps: int, in_text: list[float]) -> Contender:
+    """Deterministic, with the anchor."""
     sections, vae, control = our_sections(models), models.vae(), _control(shape)
     set_determinism(True)
     denoiser = load_for_inference(models.weights("denoiser"), vae.storage, None)
@@ -80,13 +84,13 @@ def ours(models: Models, shape: Shape, steps: int) -> Contender:
     sampling = SamplingConfig.model_construct(
         steps=steps, guidance=GUIDANCE, shift=5, solver="euler", control_scale=1, negative_prompt=""
     )
-    width = denoiser.text_embedding[0].in_features
-    embedding_of = cache(lambda text: torch.ones(len(text) // 3 + 1, width, dtype=torch.bfloat16))
+    text = models.text_encoder()
+    embedding_of = _timed(lambda prompt: text.encode(prompt)["text"], models, in_text)
     settings, plates = (
         RenderConfig(overlap=1, anchor=True, match_colour=False),
         Plates(None, control, (), None, None, "", shape.frames),
     )
-    assert vae.module  # loaded now, as the pipeline's is
+    assert vae.module and text.module  # loaded now, as the pipeline's are
 
     def render() -> None:
         renderer = Renderer(sections.model, lambda expert: denoiser, vae, embedding_of, sampling, settings)
@@ -95,19 +99,25 @@ def ours(models: Models, shape: Shape, steps: int) -> Contender:
     return Contender(render)
 
 
-def compare(models: Models, shape: Shape, steps: int, repeats: int = 0) -> float:
-    """Print the table, and return our speed against the pipeline's."""
-    frames = 1 + WINDOWS * (shape.frames - 1)
-    makers = {"DiffSynth's pipeline": stock, "vacetune": ours}
-    found = {name: measure(partial(make, steps=steps), models, shape, repeats) for name, make in makers.items()}
-    first = next(iter(found.values())).seconds
+def _seconds(make: Callable[..., Contender], models: Models, shape: Shape, steps: int) -> tuple[float, float]:
+    """In all, and without the text encoder."""
+    in_text: list[float] = []
+    total = seconds_of(make(models, shape, steps, in_text).step, models.device)
+    return total, total - sum(in_text)
+
+
+def compare(models: Models, shape: Shape, steps: int) -> None:
+    found, frames = {}, 1 + WINDOWS * (shape.frames - 1)
+    for name, make in {"DiffSynth's pipeline": stock, "vacetune": ours}.items():
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            found[name] = pool.submit(_seconds, make, models, shape, steps).result()
+    theirs = next(iter(found.values()))
     rows = [
-        (name, f"{each.seconds:.1f}", f"{frames / each.seconds:.3g}", f"{first / each.seconds:.2f}x")
-        for name, each in found.items()
+        (name, f"{own[0]:.1f}", f"{frames / own[0]:.3g}", *(f"{theirs[part] / own[part]:.2f}x" for part in (0, 1)))
+        for name, own in found.items()
     ]
     console.say(f"{models.size}, {WINDOWS} windows of {shape}; {steps} steps at guidance {GUIDANCE}")
-    console.table(["", "seconds", "frames/s", "speed"], rows)
-    return first / found["vacetune"].seconds
+    console.table(["", "seconds", "frames/s", "speed", "without the text encoder"], rows)
 
 
 if __name__ == "__main__":
