@@ -1,15 +1,19 @@
 """The control formats: how one frame's layers become the RGB image that the model follows."""
 
 from abc import abstractmethod
+from collections.abc import Iterable
 from functools import cache
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import cv2
 import numpy as np
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
 from vacetune.data.types import MID_GREY, Layers, Size
 from vacetune.settings import Settings
+
+# Gradients as Canny measures them. Below the first, a flat picture's noise would be drawn.
+_WEAKEST_STRONG_EDGE, _WEAK_TO_STRONG = 30, 0.4
 
 
 @cache
@@ -56,6 +60,14 @@ class Control(Settings):
     @abstractmethod
     def draw(self, frame: Layers, size: Size, max_seg_id: int) -> np.ndarray:
         """H x W x 3 uint8, from layers that are already at `size`."""
+
+    def for_data(self, has_depth: bool) -> "Control":
+        """The control that a run uses and records, once its data is known."""
+        return self
+
+    def for_clip(self, targets: Iterable[np.ndarray]) -> "Control":
+        """The control that draws one clip. `targets` are a few of its frames, which are decoded only if looked at."""
+        return self
 
 
 class Composite(Control):
@@ -160,4 +172,67 @@ class Edges(Control):
         return _three_channels(cv2.Canny(cv2.cvtColor(frame["target"], cv2.COLOR_RGB2GRAY), self.low, self.high))
 
 
-CONTROLS: tuple[type[Control], ...] = (Composite, Depth, Seg, Normal, Given, Boxes, Warp, Edges)
+class AdaptiveEdges(Control):
+    """Canny edges of the target, white on black, with thresholds that follow the clip's contrast."""
+
+    name = "adaptive_edges"
+    layers = frozenset({"target"})
+
+    strong_share: Annotated[float, Field(gt=0, lt=1)]
+
+    def for_clip(self, targets: Iterable[np.ndarray]) -> Edges:
+        """One pair of thresholds serves all frames, so that edges don't flicker with them."""
+        greys = (cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY) for frame in targets)
+        gradients = [np.abs(cv2.spatialGradient(grey)).sum(axis=0) for grey in greys]
+        high = max(_WEAKEST_STRONG_EDGE, round(np.quantile(gradients, 1 - self.strong_share)))
+        return Edges(low=round(high * _WEAK_TO_STRONG), high=high)
+
+    def draw(self, frame: Layers, size: Size, max_seg_id: int) -> np.ndarray:
+        return self.for_clip([frame["target"]]).draw(frame, size, max_seg_id)
+
+
+class DepthOrEdges(AdaptiveEdges):
+    """Stands for depth if all the data has some, and otherwise for adaptive edges."""
+
+    name = "auto"
+    layers = frozenset()
+
+    def for_data(self, has_depth: bool) -> Control:
+        return Depth() if has_depth else AdaptiveEdges(strong_share=self.strong_share)
+
+
+class Blur(Control):
+    """The target under a Gaussian blur, which keeps its colours and layout and none of its detail."""
+
+    name = "blur"
+    layers = frozenset({"target"})
+
+    sigma: Annotated[float, Field(gt=0, le=0.25)]  # as a share of the shorter side
+
+    def draw(self, frame: Layers, size: Size, max_seg_id: int) -> np.ndarray:
+        return cv2.GaussianBlur(frame["target"], (0, 0), self.sigma * min(size))
+
+
+class Gray(Control):
+    """The target's brightness, without its colours."""
+
+    name = "gray"
+    layers = frozenset({"target"})
+
+    def draw(self, frame: Layers, size: Size, max_seg_id: int) -> np.ndarray:
+        return _three_channels(cv2.cvtColor(frame["target"], cv2.COLOR_RGB2GRAY))
+
+
+CONTROLS: tuple[type[Control], ...] = (
+    Composite,
+    Depth,
+    Seg,
+    Normal,
+    Given,
+    Boxes,
+    Warp,
+    Edges,
+    AdaptiveEdges,
+    Blur,
+    Gray,
+)

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable
 
+import cv2
 import numpy as np
 
 from vacetune.data.control import normal_bytes
@@ -19,7 +20,15 @@ def valid_or_nan(depth: np.ndarray, valid: np.ndarray | bool = True) -> np.ndarr
 
 def depth_range(frames: Iterable[np.ndarray]) -> tuple[float, float] | None:
     """The nearest and the farthest depth in a whole clip, leaving out stray pixels. None if no depth is valid."""
-    ends = [_ends_without_strays(values) for frame in frames if (values := frame[~np.isnan(frame)]).size]
+    return joined_ranges(map(frame_depth_range, frames))
+
+
+def frame_depth_range(frame: np.ndarray) -> tuple[float, float] | None:
+    return _ends_without_strays(values) if (values := frame[~np.isnan(frame)]).size else None
+
+
+def joined_ranges(ranges: Iterable[tuple[float, float] | None]) -> tuple[float, float] | None:
+    ends = list(filter(None, ranges))
     return (float(np.min(ends)), float(np.max(ends))) if ends else None
 
 
@@ -65,6 +74,18 @@ def normals_from_depth(depth: np.ndarray, intrinsics: np.ndarray) -> np.ndarray:
     normals = np.cross(_tangent(points, 0), _tangent(points, 1)) * (1, -1, -1)
     normals /= np.linalg.norm(normals, axis=-1, keepdims=True)
     return normal_bytes(np.where(np.isnan(normals), (0, 0, 1), normals))
+
+
+def assumed_lens(height: int, width: int) -> np.ndarray:
+    """The intrinsics of a view that is 53 degrees wide, for footage whose own are not known."""
+    return np.array([[width, 0, (width - 1) / 2], [0, width, (height - 1) / 2], [0, 0, 1]])
+
+
+def normals_from_inverse_depth(inverse_depth: np.ndarray) -> np.ndarray:
+    """From bytes. Neither scale nor lens is known, so this assumes that far is 4 times near."""
+    # Smoothed, because 8-bit steps would otherwise read as ridges.
+    smooth = cv2.bilateralFilter(inverse_depth.astype(np.float32), 9, 6, 3)
+    return normals_from_depth(1 / (1 + 3 * smooth / 255), assumed_lens(*inverse_depth.shape))
 
 
 class PointCloud:

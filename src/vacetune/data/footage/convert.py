@@ -10,7 +10,12 @@ from vacetune import console
 from vacetune.data.footage.layer import FootageLayer
 from vacetune.data.footage.palette import SAME_COLOUR, Palette, earlier_colours, has_only_flat_colours
 from vacetune.data.footage.settings import BundleConfig
-from vacetune.data.geometry import depth_range, inverse_depth_bytes, normals_from_depth, valid_or_nan
+from vacetune.data.geometry import (
+    depth_range,
+    inverse_depth_bytes,
+    normals_from_inverse_depth,
+    valid_or_nan,
+)
 from vacetune.data.sources.base import binary_mask
 from vacetune.errors import UserError
 from vacetune.notices import listed
@@ -28,7 +33,9 @@ def bundle_layers(
     """A reader for each layer of the bundle, and the largest id. A palette is noted in `episode`."""
     layers: dict[str, Reader] = {"target": given["rgb"].colours} if "rgb" in given else {}
     layers["depth"] = _depth(given["depth"], settings)
-    layers["normal"] = given["normal"].colours if "normal" in given else _mapped(_normals, layers["depth"])
+    layers["normal"] = (
+        given["normal"].colours if "normal" in given else _mapped(normals_from_inverse_depth, layers["depth"])
+    )
     if "normal" not in given:
         console.say("Normals are derived from the depth, with an assumed lens. 8-bit depth leaves bands in them.")
     if "seg" in given and "mask" not in given:
@@ -78,15 +85,6 @@ def _depth(layer: FootageLayer, settings: BundleConfig) -> Reader:
             lambda frame: np.round(np.nan_to_num(frame / ends[1]).clip(0, 1) * 255).astype(np.uint8), layer.values
         )
     return _mapped(lambda frame: inverse_depth_bytes(valid_or_nan(frame), *ends), layer.values)
-
-
-def _normals(inverse_depth: np.ndarray) -> np.ndarray:
-    """Neither scale nor lens is known, so this assumes that far is 4 times near and the view is 53 degrees wide."""
-    height, width = inverse_depth.shape
-    # Smoothed, because 8-bit steps would otherwise read as ridges.
-    smooth = cv2.bilateralFilter(inverse_depth.astype(np.float32), 9, 6, 3)
-    lens = np.array([[width, 0, (width - 1) / 2], [0, width, (height - 1) / 2], [0, 0, 1]])
-    return normals_from_depth(1 / (1 + 3 * smooth / 255), lens)
 
 
 def _ids(layer: FootageLayer, settings: BundleConfig, episode: Path) -> tuple[Reader, int]:

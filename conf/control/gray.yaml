@@ -1,0 +1,1 @@
+_target_: vacetune.data.control.Gray
