@@ -19,8 +19,13 @@ data:
   root: null
   max_seg_id: 8  # green is id * 255 / max_seg_id; a larger id is refused
   val_fraction: 0.1  # of the episodes
+  val_episodes: null  # names or patterns of the episodes to hold out, in place of val_fraction
   on_error: fail  # or skip: leave bad clips out, and record them
   reference_frame: null  # first, middle, last or random: the reference of a clip that has none
+  grid: false  # tile the cameras of each episode into one video
+  by_length: false  # draw and cover each clip in proportion to its length
+  depth_model: null  # a transformers depth model, by hub name or folder, for data that has no depth
+  depth_model_output: auto  # inverse (near is large) or metric; auto goes by the model's config
   reading_rules: null  # null is the newest (2), or those that a stored run began with
 
 frames:

@@ -2,17 +2,33 @@
 
 import inspect
 import pkgutil
+import re
 from enum import Enum, auto
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from vacetune.storage.files import file_digest
 from vacetune.storage.migrations import first_target, present_target
 
 UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+
+
+def _folder_or_hub_name(path: Path) -> Path:
+    is_a_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path.as_posix()) and not path.exists()
+    return path if is_a_name else path.expanduser().absolute()
+
+
+def _as_names(value: Any) -> Any:
+    """One name may stand for a list of one, and YAML reads some names as numbers."""
+    return value if value is None else [str(each) for each in (value if isinstance(value, list | tuple) else [value])]
+
+
+# A folder is made absolute. What stays relative is a name on the Hugging Face hub.
+FolderOrHubName = Annotated[Path, AfterValidator(_folder_or_hub_name)]
+Names = Annotated[tuple[str, ...] | None, BeforeValidator(_as_names)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 
 

@@ -12,8 +12,9 @@ from torch.nn.attention import SDPBackend
 import vacetune
 from tests.support import null_gpu
 from tests.support.cli import QUICK, column, record
+from tests.support.depth_model import depth_model
 from tests.support.driver import command
-from tests.support.media import decode, noise
+from tests.support.media import decode, encode, noise
 from vacetune.wan import attention
 
 SWITCHES = {
@@ -64,6 +65,18 @@ def test_every_command_runs(short):
     assert list(Path("sample").rglob("*.mp4")) and Path("evaluate/evaluation.json").exists()
     assert len(decode("rendered/default/episode_000.mp4")) == 11
     assert null_gpu.run(generated_shape, "run").result == [7, 40, 50, 3]
+
+
+def launches_without_cudnn(words):
+    torch.backends.cudnn.enabled = False  # the null GPU lacks its transposed convolution
+    command(words)
+    return null_gpu.counters()["launches"]
+
+
+def test_depth_is_estimated_on_the_card_also_by_a_command_that_joins_no_ranks():
+    encode("data/a.mkv", noise(5, 64, 96, 3))
+    words = ["plates", "data=pairs", "data.root=data", "data.caption=A.", "control=depth", depth_model()]
+    assert null_gpu.run(launches_without_cudnn, words).result > 100
 
 
 @pytest.mark.parametrize("name", SWITCHES)

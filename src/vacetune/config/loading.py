@@ -1,6 +1,7 @@
 """From overrides to a typed config. The command line, the tests and the benchmarks all come through here."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import hydra
@@ -8,10 +9,11 @@ from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig, OmegaConf
 
 from vacetune.config.arguments import Arguments
-from vacetune.config.overrides import CONF, as_typed, key_of
+from vacetune.config.overrides import CONF, as_typed, key_of, quoted
 from vacetune.config.schema import RunConfig, validated
 from vacetune.config.stored import adapted_for_inference, completed, laid_over, stored_choices, stored_run
 from vacetune.errors import UserError
+from vacetune.settings import stable_name_of
 
 
 def load_config(*overrides: str, for_inference: bool = False, composed: DictConfig | None = None) -> RunConfig:
@@ -33,6 +35,7 @@ def load_config(*overrides: str, for_inference: bool = False, composed: DictConf
         tree = laid_over(stored, record.choices, tree, overrides)
     elif tree.get("resume"):
         raise UserError("Type resume=DIR on the command line. In a config file it would be ignored.")
+    _read_sources_of_a_mix(tree)
     config = RunConfig.from_tree({key: value for key, value in tree.items() if key not in Arguments.model_fields})
     return adapted_for_inference(config, record, set(map(key_of, overrides))) if record and for_inference else config
 
@@ -40,6 +43,18 @@ def load_config(*overrides: str, for_inference: bool = False, composed: DictConf
 def load_arguments(composed: DictConfig) -> Arguments:
     tree = _resolved(composed)
     return validated(Arguments, {key: tree[key] for key in Arguments.model_fields})
+
+
+def _read_sources_of_a_mix(tree: dict[str, Any]) -> None:
+    """Also on a resume, so that an edit of the file is seen. If the file is gone, a stored run keeps what it read."""
+    data = tree["data"]
+    if stable_name_of(str(data.get("_target_"))) != "Mix" or not data["root"]:
+        return
+    if (path := Path(data["root"]).expanduser().absolute()).is_file():
+        from vacetune.config.mix_file import read_mix
+
+        cache = f"cache.dir={quoted(str(tree['cache']['dir']))}"
+        data["sources"] = read_mix(path, data, lambda kind: _resolved(_compose([f"data={kind}", cache]).data))
 
 
 def _compose(overrides: Sequence[str]) -> DictConfig:

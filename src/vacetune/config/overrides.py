@@ -28,10 +28,12 @@ GROUPS = (
     "experiment",
 )
 _PATHS = {
-    "data.root", "model.path", "cache.dir", "adapter.init", "bundle.reference", "hydra.run.dir", "hydra.sweep.dir",
+    "data.root", "data.depth_model", "model.path", "cache.dir", "adapter.init", "bundle.reference",
+    "hydra.run.dir", "hydra.sweep.dir",
     "model.denoiser_path", "model.vace_path", "model.text_encoder_path", "model.vae_path", "model.tokenizer_path",
     "resume", "run", "partner", "out", "looks", "rgb", "depth", "seg", "mask", "normal",
 }  # fmt: skip
+_LISTS_OF_NAMES = {"data.val_episodes", "data.cameras", "data.depth_features"}
 _QUOTES = "'\""
 _QUOTED_TEXT = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _TEXTS = {
@@ -78,7 +80,8 @@ def as_typed(override: str, multirun: bool) -> str:
         swept = multirun and not key.startswith("hydra.") and not Path(value).expanduser().exists()
         paths = value.split(",") if swept else [value]
         return f"{left}={','.join(quoted(str(Path(path).expanduser())) for path in paths)}"
-    if key in ("runs", "sampling.loras") and not value.startswith("[{") and not re.search("['\"]", value):
+    is_a_list = key in ("runs", "sampling.loras") or (key in _LISTS_OF_NAMES and not multirun)
+    if is_a_list and not value.startswith("[{") and not re.search("['\"]", value):
         paths = [path.strip() for path in value.removeprefix("[").removesuffix("]").split(",") if path.strip()]
         return f"{left}=[{','.join(map(quoted, paths))}]"
     if key == "adapter.targets" and not multirun and not value.startswith("["):

@@ -120,6 +120,7 @@ class RunConfig(Settings):
     def plugins(self) -> dict[str, str]:
         """A digest of the code of each class that the user brought, by its name."""
         sections = [*(value for _, value in self if isinstance(value, Settings)), *self.augment.values()]
+        sections += self.data.members.values()
         return {type(each).__name__: digest(code) for each in sections if (code := plugin_digests(type(each)))}
 
     def as_tree(self) -> dict[str, Any]:

@@ -74,9 +74,13 @@ def laid_over(
 def adapted_for_inference(config: "RunConfig", record: "RunRecord", typed: Collection[str]) -> "RunConfig":
     """New data is read as the run's own was, and `seed` seeds the samples, except where `typed` keys say otherwise."""
     from vacetune.data.control import Given
+    from vacetune.data.sources.base import KEYS_OF_PREPROCESSING
     from vacetune.data.sources.pairs import Pairs
 
-    data = {key: record.config["data"][key] for key in ("max_seg_id", "reference_frame") if f"data.{key}" not in typed}
+    trained = {key: record.config["data"][key] for key in KEYS_OF_PREPROCESSING if key in record.config["data"]}
+    data = {key: value for key, value in trained.items() if f"data.{key}" not in typed}
+    if data.get("depth_model"):
+        data["depth_model"] = Path(data["depth_model"])
     if isinstance(config.data, Pairs) and record.data.greys_masked and "data.grey_masked" not in typed:
         data["grey_masked"] = True
     changes: dict[str, Any] = {"data": config.data.replace(**data)}

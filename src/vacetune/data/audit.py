@@ -46,10 +46,16 @@ def setting_warnings(dataset: PlateDataset, clip: Clip, tokens: Callable[[str], 
 
 def pixel_warnings(dataset: PlateDataset, clip: Clip) -> tuple[list[str], str]:
     """The warnings from every frame of one clip, and a digest of its target's pixels."""
+    if clip.tiles:
+        found = [pixel_warnings(dataset, tile) for tile in clip.tiles]
+        named = [
+            f"in {tile.camera} {text}" for tile, (texts, _) in zip(clip.tiles, found, strict=True) for text in texts
+        ]
+        return named, "".join(digest for _, digest in found)
     masks = clip.layers & {"fg_mask", "vace_mask"} & set(clip.files)
     layers = masks | clip.layers & {"target", "boxes"}
     features, still, used, previous, pixels = [], [], set(), None, hashlib.sha256()
-    for frame in dataset.source.read(clip, layers, range(clip.frames)):
+    for frame in dataset.read(clip, layers, range(clip.frames)):
         target = frame["target"]
         features.append(frame_features(target, len(frame.get("boxes", ()))))
         still.append(previous is not None and cv2.norm(target, previous, cv2.NORM_L1) < FROZEN_DIFFERENCE * target.size)

@@ -1,6 +1,7 @@
 """The one place where Recipes become Plates, for training and for every other command."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,13 +13,16 @@ from vacetune.data.buckets import SizePolicy
 from vacetune.data.control import Control, box_pixels, hide
 from vacetune.data.fit import View
 from vacetune.data.frames import FramePolicy
+from vacetune.data.geometry import normals_from_inverse_depth
+from vacetune.data.grid import tiled
 from vacetune.data.identity import contents_digest
 from vacetune.data.letterbox import CENTRED, Letterbox
 from vacetune.data.media.stills import read_still
+from vacetune.data.media.video import read_frames
 from vacetune.data.recipe import Recipe
 from vacetune.data.sources.base import Source
 from vacetune.data.tasks import PLAIN_CONTROL, TaskConfig, TaskName
-from vacetune.data.types import Clip, Layers, Plates, Size
+from vacetune.data.types import DEPTH_LAYERS, Clip, Layers, Plates, Size
 from vacetune.errors import UserError
 from vacetune.randomness import generator
 from vacetune.storage.files import digest
@@ -41,13 +45,24 @@ class PlateDataset:
     augment: Mapping[str, Augmentation]
     variant_seed: int
     tasks: TaskConfig = PLAIN_CONTROL
+    variants: int | None = None  # of each clip, or with `data.by_length` of each window's length of it
+
+    def source_of(self, clip: Clip) -> Source:
+        return self._members[clip.source]
+
+    def variant_count(self, clip: Clip) -> int | None:
+        if self.variants and self.source_of(clip).by_length:
+            return math.ceil(self.variants * self.frames.windows_in(clip))
+        return self.variants
 
     def plain_recipe(self, clip: Clip, size: Size | None = None) -> Recipe:
         """The clip as validation and sampling see it."""
         cover = size or self.size.for_training(clip.size)
         view = View.covering(clip.size, cover, size or self.size.for_validation(clip.size))
         indices, real_frames = self._choose_frames(clip, None)
-        return Recipe(clip, indices, real_frames, view, clip.caption, self.source.stand_in_frame(clip, indices, None))
+        return Recipe(
+            clip, indices, real_frames, view, clip.caption, self.source_of(clip).stand_in_frame(clip, indices, None)
+        )
 
     def training_recipe(self, clip: Clip, variant: int) -> Recipe:
         """Each choice has a stream of its own, so switching one augmentation leaves the others as they were."""
@@ -59,7 +74,10 @@ class PlateDataset:
                 view, caption = augmentation.on_view(values, view), augmentation.on_caption(values, caption)
                 effects.append((augmentation, values))
         indices, real_frames = self._choose_frames(clip, generator(*key, "window"))
-        reference_frame = self.source.stand_in_frame(clip, indices, generator(*key, "reference"))
+        if self.source_of(clip).by_length and (count := self.variant_count(clip)) and self.frames.windows_in(clip) > 1:
+            # Evenly spread, because random windows would leave gaps.
+            indices, real_frames = self.frames.choose_at(clip, variant % count / (count - 1))
+        reference_frame = self.source_of(clip).stand_in_frame(clip, indices, generator(*key, "reference"))
         recipe = Recipe(clip, indices, real_frames, view, caption, reference_frame, tuple(effects))
         return replace(recipe, task=self.tasks.draw(recipe.shape, real_frames, generator(*key, "task")))
 
@@ -80,11 +98,16 @@ class PlateDataset:
         swap = recipe.swap and (recipe.swap[0], self.key(recipe.swap[1]))
         choices = recipe.indices, recipe.real_frames, asdict(recipe.view), recipe.reference_frame, effects, swap
         task = [] if recipe.task.name == "control" else [asdict(recipe.task)]
-        return digest([self._identity, recipe.clip.digest, choices, *task])
+        return digest([self._identities[recipe.clip.source], recipe.clip.digest, choices, *task])
 
     @cached_property
-    def _identity(self) -> list[Any]:
-        return [RENDER_VERSION, self.source.pixel_identity(), self.control.identity(), self.letterbox.identity()]
+    def _members(self) -> Mapping[str, Source]:
+        return self.source.members
+
+    @cached_property
+    def _identities(self) -> dict[str, list[Any]]:
+        common = self.control.identity(), self.letterbox.identity()
+        return {name: [RENDER_VERSION, source.pixel_identity(), *common] for name, source in self._members.items()}
 
     def __getitem__(self, recipe: Recipe) -> Plates:
         plates = plates_of(self.stream(recipe), len(recipe.indices), recipe.real_frames)
@@ -94,11 +117,29 @@ class PlateDataset:
 
     def stream(self, recipe: Recipe) -> Iterator[Layers]:
         """The recipe's frames one at a time, as `draw` gives them. Its task is not applied."""
+        if recipe.clip.tiles:
+            for frames in zip(*map(self.stream, recipe.tiles()), strict=True):
+                yield {name: tiled([frame[name] for frame in frames], recipe.view.size) for name in frames[0]}
+            return
         layers = recipe.clip.layers & (self.control.layers | _ALWAYS_READ)
-        for _, raw in zip(recipe.indices, self.source.read(recipe.clip, layers, recipe.indices), strict=True):
-            yield self.draw(recipe, raw)
+        control = self.control.for_clip(self._sampled_targets(recipe))
+        for _, raw in zip(recipe.indices, self.read(recipe.clip, layers, recipe.indices), strict=True):
+            yield self.draw(recipe, raw, control)
 
-    def draw(self, recipe: Recipe, raw: Layers) -> Layers:
+    def read(self, clip: Clip, layers: frozenset[str], indices: Sequence[int]) -> Iterator[Layers]:
+        """As `Source.read`, with estimated depth too. The clip is no grid."""
+        estimated = layers & DEPTH_LAYERS if clip.estimated_depth else frozenset()
+        frames = self.source_of(clip).read(clip, layers - estimated, indices)
+        return _with_depth(frames, clip, estimated, indices) if estimated else frames
+
+    def _sampled_targets(self, recipe: Recipe) -> Iterator[np.ndarray]:
+        """The same few frames for any window and augmentation of the clip."""
+        clip, size = recipe.clip, recipe.view.size
+        for index in sorted({part * (clip.frames - 1) // 4 for part in range(5)}):
+            (frame,) = self.read(clip, frozenset({"target"}), [index])
+            yield View.covering(clip.size, size, size).apply("target", frame["target"])
+
+    def draw(self, recipe: Recipe, raw: Layers, drawn_as: Control) -> Layers:
         """From one frame's layers at the clip's own size to its control, and its target and masks if it has them."""
         _require_layer_shapes(recipe.clip, raw)
         size = recipe.view.size
@@ -107,7 +148,7 @@ class PlateDataset:
             # What the mask keeps of a control is the target's own pixels, so it changes colour with them.
             kept = _augmented(recipe, "kept", recipe.view.apply("given", raw["given"]))
             frame["given"] = np.where(frame["vace_mask"][..., None] > 0, frame["given"], kept)
-        control = self.control.draw(frame, size, self.source.max_seg_id)
+        control = drawn_as.draw(frame, size, self.source.max_seg_id)
         for augmentation, values in recipe.effects:
             control = augmentation.on_control(values, control, self.control.channels)
         if "boxes" in frame and "fg_mask" not in frame:
@@ -120,11 +161,16 @@ class PlateDataset:
 
     def references(self, recipe: Recipe) -> Iterator[np.ndarray]:
         """Each on its canvas, at the recipe's size."""
+        if recipe.clip.tiles:
+            yield from (
+                tiled(each, recipe.view.size) for each in zip(*map(self.references, recipe.tiles()), strict=True)
+            )
+            return
         images = [read_still(path) for path in recipe.clip.references]
         if recipe.reference_frame is not None:
             # Only a user's own mask hides part of the target. A warp's mask marks what the first camera didn't see.
             layers = frozenset({"target", "vace_mask"} if "vace_mask" in recipe.clip.files else {"target"})
-            (frame,) = self.source.read(recipe.clip, layers, [recipe.reference_frame])
+            (frame,) = self.read(recipe.clip, layers, [recipe.reference_frame])
             images = [(hide(frame["target"], frame["vace_mask"]) if "vace_mask" in frame else frame["target"], None)]
         placement = CENTRED
         for augmentation, values in recipe.effects:
@@ -159,8 +205,20 @@ def plates_of(frames: Iterable[Layers], count: int, real_frames: int) -> Plates:
 
 def require_unchanged(clip: Clip) -> None:
     """Otherwise new pixels would be stored under the digest of the old ones."""
-    if clip.paths and stamp(clip.paths) != clip.stamp and contents_digest(clip) != clip.digest:
-        raise UserError(f"The files of {clip.id} changed after they were checked. Start again.")
+    for each in clip.tiles or [clip]:
+        if each.paths and stamp(each.paths) != each.stamp and contents_digest(each) != each.digest:
+            raise UserError(f"The files of {each.id} changed after they were checked. Start again.")
+
+
+def _with_depth(
+    frames: Iterable[Layers], clip: Clip, layers: frozenset[str], indices: Sequence[int]
+) -> Iterator[Layers]:
+    if not (clip.estimated_depth and clip.estimated_depth.exists()):
+        raise UserError(
+            f"The estimated depth of {clip.id} was deleted from the cache while it was needed. Start again."
+        )
+    for frame, depth in zip(frames, read_frames(clip.estimated_depth, indices, "gray"), strict=True):
+        yield frame | {name: depth if name == "depth" else normals_from_inverse_depth(depth) for name in layers}
 
 
 def _augmented(recipe: Recipe, layer: str, frame: np.ndarray) -> np.ndarray:

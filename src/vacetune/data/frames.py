@@ -40,6 +40,20 @@ class FramePolicy(Settings):
         chosen = [int(timeline[position]) for position in self.positions(len(timeline), self.count, rng)]
         return (*chosen, *[chosen[-1]] * (self.count - len(chosen))), len(chosen)
 
+    def windows_in(self, clip: Clip) -> float:
+        """How many windows' lengths of the clip training can choose among."""
+        return 1
+
+    def choose_at(self, clip: Clip, place: float) -> tuple[tuple[int, ...], int]:
+        """As `choose`, for a clip of several windows: the one at `place`, from 0 at its start to 1 at its end."""
+        timeline = self._timeline(clip)
+        start = round(place * (len(timeline) - self._reach))
+        return tuple(timeline[start : start + self._reach : self.stride].tolist()), self.count or 0
+
+    @property
+    def _reach(self) -> int:
+        return ((self.count or 1) - 1) * self.stride + 1
+
     def filled_count(self, clips: Sequence[Clip], most: int) -> int:
         """The largest 4k+1, up to `most`, that more than half of the clips fill. Photos among videos don't count."""
         clips = [clip for clip in clips if clip.frames > 1] or clips
@@ -79,6 +93,9 @@ class RandomN(FramePolicy):
     def positions(self, total: int, count: int, rng: np.random.Generator | None) -> Sequence[int]:
         starts = max(1, total - (count - 1) * self.stride)
         return range(int(rng.integers(starts)) if rng else 0, total, self.stride)[:count]
+
+    def windows_in(self, clip: Clip) -> float:
+        return max(1, len(self._timeline(clip)) / self._reach)
 
 
 class Uniform(FramePolicy):

@@ -1,9 +1,11 @@
 """The digest by which a run and the cache know a clip."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from vacetune.data.media.inspection import inspect_video
-from vacetune.data.types import Clip
+from vacetune.data.shared_files import once
+from vacetune.data.types import DEPTH_LAYERS, Clip
 from vacetune.storage.files import digest, file_digest
 from vacetune.storage.memo import Memo
 
@@ -13,8 +15,22 @@ _VERSION_1_SEEK_SPACING = 32
 
 def contents_digest(clip: Clip) -> str:
     """Covers the files' bytes and what the source made of them. It holds no path, caption or seek hint."""
-    files = {role: file_digest(path) for role, path in clip.files.items()}
-    return digest([files, [file_digest(path) for path in clip.references], sorted(clip.layers), clip.details])
+    files = {role: _digest_of(path) for role, path in clip.files.items()}
+    own = digest([files, list(map(_digest_of, clip.references)), sorted(clip.layers - _estimated(clip)), clip.details])
+    return with_estimate(own, clip.estimated_depth) if clip.estimated_depth else own
+
+
+def with_estimate(own_digest: str, depth_file: Path) -> str:
+    """The digest of a clip that is given estimated depth. The file's name is a digest of all that went into it."""
+    return digest([own_digest, depth_file.stem])
+
+
+def _estimated(clip: Clip) -> frozenset[str]:
+    return DEPTH_LAYERS if clip.estimated_depth else frozenset()
+
+
+def _digest_of(path: Path) -> str:
+    return once("digest", path, lambda: file_digest(path))
 
 
 def digest_under(version: int, clip: Clip, memo: Memo) -> str:

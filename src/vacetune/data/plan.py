@@ -11,6 +11,7 @@ from vacetune.data.augment import Dropout
 from vacetune.data.dataset import PlateDataset
 from vacetune.data.recipe import Recipe
 from vacetune.data.types import Clip, Shape
+from vacetune.data.weighted_draws import WeightedDraws
 from vacetune.randomness import generator
 
 
@@ -55,7 +56,8 @@ class Plan:
     """The samples of every step.
 
     Each bucket is an endless stream of its clips, shuffled anew for each epoch. So no clip is dropped, and a step's
-    samples follow from its number, with no loader state to save.
+    samples follow from its number, with no loader state to save. Clips that have weights are drawn by
+    `WeightedDraws` instead.
     """
 
     def __init__(
@@ -68,6 +70,9 @@ class Plan:
         self._dropouts = [
             (name, each) for name, each in dataset.augment.items() if isinstance(each, Dropout) and each.enabled
         ]
+        weights = dataset.source.weights_of(clips)
+        by_id = {clip.id: weight for clip, weight in zip(clips, weights or (), strict=False)}
+        self._weighted = WeightedDraws(self._clips, by_id, seed) if weights else None
         self._recipe = lru_cache(maxsize=4096)(self._make_recipe)
 
     def samples_of(self, step: int) -> list[PlannedSample]:
@@ -97,6 +102,11 @@ class Plan:
 
     def _choices(self, step: int) -> Iterator[tuple[int, int, int]]:
         """For each slot of the step: its bucket, its clip's place in that bucket, and its variant."""
+        if self._weighted:
+            for slot, (bucket, clip, within) in enumerate(self._weighted.of_step(step, self.batch_size)):
+                count = self.dataset.variant_count(self._clips[bucket][clip])
+                yield bucket, clip, min(count - 1, int(within * count)) if count else step * self.batch_size + slot
+            return
         cycle, place = divmod(step - 1, sum(self._sizes))
         bucket, turn = _cycle(self._sizes, self.seed, cycle)[place]
         for slot in range(self.batch_size):

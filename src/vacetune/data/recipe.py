@@ -1,9 +1,11 @@
 """A clip with every choice made."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 
 from vacetune.data.augment import Augmentation, Values
 from vacetune.data.fit import View
+from vacetune.data.grid import tile_size
 from vacetune.data.tasks import Task
 from vacetune.data.types import Clip, Shape
 
@@ -22,6 +24,7 @@ class Recipe:
     # To measure control gain: "control", "reference" or one channel's name, and the recipe that it is taken from.
     swap: "tuple[str, Recipe] | None" = None
     task: Task = field(default_factory=Task)
+    whole_tiles: bool = False  # a grid's cameras are stretched to their tiles, and not cropped
 
     @property
     def has_mask(self) -> bool:
@@ -32,3 +35,12 @@ class Recipe:
     def shape(self) -> Shape:
         references = len(self.clip.references) or int(self.reference_frame is not None)
         return Shape(len(self.indices), self.view.size, references)
+
+    def tiles(self) -> Iterator["Recipe"]:
+        """For a grid: each camera's recipe, with the same frames and augmentation values, within its own tile."""
+        size = tile_size(self.view.size, len(self.clip.tiles))
+        for camera in self.clip.tiles:
+            view = View.whole(size) if self.whole_tiles else View.covering(camera.size, size, size)
+            for augmentation, values in self.effects:
+                view = augmentation.on_view(values, view)
+            yield replace(self, clip=camera, view=view)

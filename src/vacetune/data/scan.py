@@ -1,13 +1,16 @@
 """Turning a source's entries into checked Clips, or into a list of faults."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 from pydantic import TypeAdapter
 
 from vacetune.console import counted, warn, with_progress
 from vacetune.data.identity import contents_digest
+from vacetune.data.shared_files import sharing
 from vacetune.data.sources.base import Source
 from vacetune.data.types import Clip, Entry
 from vacetune.errors import UserError
@@ -17,7 +20,7 @@ from vacetune.storage.memo import Memo, stamp
 from vacetune.threads import cores, prefetch_map
 
 # Raise it when a source's checks or its Clips change, so that remembered results are not used.
-SCAN_VERSION = 4
+SCAN_VERSION = 5
 _CLIPS = TypeAdapter(list[Clip])
 
 
@@ -31,28 +34,44 @@ class ScanResult:
     notices: list[Notice] = field(default_factory=list)
 
 
+def by_main_file(entries: Sequence[Entry]) -> list[list[Entry]]:
+    """The entries in groups that share their first file, so that one thread of one rank decodes it for them all."""
+    groups = defaultdict(list)
+    for entry in entries:
+        groups[next(iter(entry.files.values()), entry.id)].append(entry)
+    return list(groups.values())
+
+
 def scan(source: Source, entries: Sequence[Entry], layers: frozenset[str], memo: Memo) -> list[ScanResult]:
     """Decode each entry once, in parallel. An entry whose files are unchanged is not opened again."""
-    asked = [SCAN_VERSION, source.identity(*source.marked_keys(Mark.NOT_IN_SCAN)), sorted(layers)]
+    asked = [SCAN_VERSION, source.identity(*source.marked_keys(Mark.NOT_IN_SCAN))]
 
-    def inspected(entry: Entry) -> Any:
+    def inspected(entry: Entry, wanted: frozenset[str]) -> Any:
         before = stamp(entry.files.values())
         with gathering() as notices:
-            clips = [_fingerprinted(clip) for clip in source.inspect(entry, layers)]
+            clips = [_fingerprinted(clip) for clip in source.inspect(entry, wanted)]
         if stamp(entry.files.values()) != before:
             raise UserError(f"The files of {entry.id} changed while they were read. Start again when they are whole.")
         return _CLIPS.dump_python(clips, mode="json"), notices
 
     def examine(entry: Entry) -> ScanResult:
-        question = [asked, entry.id, entry.episode, list(entry.files), entry.details]
+        wanted = source.layers_to_inspect(entry, layers)
+        question = [asked, sorted(wanted), entry.id, entry.episode, list(entry.files), entry.details]
         try:
-            clips, notices = memo.recall(question, entry.files.values(), lambda: inspected(entry))
+            clips, notices = memo.recall(question, entry.files.values(), lambda: inspected(entry, wanted))
         except UserError as error:
             return ScanResult(entry.id, faults=str(error).splitlines())
         noticed = [Notice(subject or entry.id, text) for subject, text in notices]
-        return ScanResult(entry.id, _CLIPS.validate_python(clips), notices=noticed)
+        own = [replace(clip, camera=entry.camera) for clip in _CLIPS.validate_python(clips)]
+        return ScanResult(entry.id, own, notices=noticed)
 
-    return list(with_progress("Checking clips", prefetch_map(examine, entries, cores()), len(entries)))
+    def examine_group(group: list[Entry]) -> list[ScanResult]:
+        with sharing():
+            return list(map(examine, group))
+
+    results = chain.from_iterable(prefetch_map(examine_group, by_main_file(entries), cores()))
+    found = {result.entry: result for result in with_progress("Checking clips", results, len(entries))}
+    return [found[entry.id] for entry in entries]
 
 
 def _fingerprinted(clip: Clip) -> Clip:
@@ -63,7 +82,7 @@ def usable_clips(source: Source, scan_results: Sequence[ScanResult]) -> tuple[li
     """The good clips, and the faults of each entry that was skipped."""
     clips = [clip for result in scan_results for clip in result.clips]
     skipped = {result.entry: result.faults for result in scan_results if result.faults}
-    faults = [fault for each in skipped.values() for fault in each]
+    faults = list(dict.fromkeys(fault for each in skipped.values() for fault in each))
     tally = f"{len(skipped)} of {counted(len(scan_results), 'clip')} can't be used"
     if skipped and (source.on_error == "fail" or not clips):
         advice = " Mend them, or go on without them with data.on_error=skip." if clips else ""

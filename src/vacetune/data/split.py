@@ -2,10 +2,14 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 
+from vacetune.data.sources.base import Source
 from vacetune.data.types import Clip
+from vacetune.errors import UserError
+from vacetune.notices import listed
 from vacetune.randomness import seed_for
 
 _CAMERA = re.compile(r"(front|back|rear|left|right|top|side|wrist|hand|head|overhead|ego|exterior|cam|camera|view)\d*")
@@ -17,6 +21,36 @@ class Split:
 
     training: list[Clip]
     held_out: list[Clip]
+
+    @classmethod
+    def of_source(cls, clips: Sequence[Clip], source: Source) -> "Split":
+        """As the source's settings say. Each member of a mix is split as it would be alone."""
+        if source.val_episodes is not None:
+            return cls.named(clips, map(source.episode_named, source.val_episodes))
+        if "" in source.members:
+            return cls.of(clips, source.val_fraction)
+        held_out = []
+        for name, member in source.members.items():
+            own = [replace(x, episode=x.episode.removeprefix(f"{name}/")) for x in clips if x.source == name]
+            held_out += [clip.id for clip in cls.of_source(own, member).held_out]
+        return cls.recorded(clips, held_out)
+
+    @classmethod
+    def named(cls, clips: Sequence[Clip], patterns: Iterable[str]) -> "Split":
+        episodes, held_out = list(dict.fromkeys(clip.episode for clip in clips)), set()
+        for pattern in patterns:
+            matches = (
+                [pattern] if pattern in episodes else [x for x in episodes if fnmatchcase(x.lower(), pattern.lower())]
+            )
+            if not matches:
+                raise UserError(
+                    f"data.val_episodes has {pattern}, which matches no usable episode. "
+                    f"They are: {listed(episodes, 10)}."
+                )
+            held_out.update(matches)
+        if len(held_out) == len(episodes) and not clips[0].source:
+            raise UserError("data.val_episodes matches every episode, which leaves nothing to train on. Name fewer.")
+        return cls.recorded(clips, [clip.id for clip in clips if clip.episode in held_out])
 
     @classmethod
     def of(cls, clips: Sequence[Clip], fraction: float) -> "Split":
@@ -54,10 +88,19 @@ class Split:
         return pairs
 
     def scored(self, most: int | None) -> list[Clip]:
-        """The clips that validation scores, taken from the episodes in turn, so that a few of them differ most."""
-        seen: dict[str, int] = {}
-        turns = []
-        for clip in self.held_out or self.training:
-            seen[clip.episode] = seen.get(clip.episode, 0) + 1
-            turns.append((seen[clip.episode], clip))
-        return [clip for _, clip in sorted(turns, key=lambda turn: turn[0])][:most]
+        """The clips that validation scores, up to `most` of each source of a mix.
+
+        They are taken from the sources and the episodes in turn, so that the first few differ most.
+        """
+        by_episode = _in_turn(self.held_out or self.training, lambda clip: clip.episode)
+        by_source = _in_turn([clip for _, clip in by_episode], lambda clip: clip.source)
+        return [clip for turn, clip in by_source if most is None or turn <= most]
+
+
+def _in_turn(clips: Sequence[Clip], group_of: Callable[[Clip], str]) -> list[tuple[int, Clip]]:
+    """The first clip of each group, then the second of each, and so on, each with that number."""
+    seen, turns = Counter[str](), []
+    for clip in clips:
+        seen[group_of(clip)] += 1
+        turns.append((seen[group_of(clip)], clip))
+    return sorted(turns, key=lambda turn: turn[0])

@@ -9,6 +9,7 @@ import numpy as np
 MID_GREY = 127
 WAN_FPS = 16
 MAX_FRAME_SIDE = 8192
+DEPTH_LAYERS = frozenset({"depth", "normal"})  # those that follow from depth alone
 
 # One frame of each layer, by name:
 #   target, normal, given   H x W x 3 uint8
@@ -49,6 +50,7 @@ class Entry:
     episode: str
     files: dict[str, Path]
     details: dict[str, Any] = field(default_factory=dict)
+    camera: str | None = None  # which of its episode's cameras it is
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,11 @@ class Clip:
     # For each video's role, the frame index and timestamp of some key frames. They decide speed, and never a pixel.
     seek_hints: dict[str, list[list[int]]] = field(default_factory=dict)
     start: int | None = None  # of a window that was cut from its episode: its first frame's place there
+    # The rest is filled in after the scan.
+    camera: str | None = None
+    source: str = ""  # its source's name in a mix
+    estimated_depth: Path | None = None  # a video in the cache, which gives its depth and normals
+    tiles: "tuple[Clip, ...]" = ()  # of a grid: the cameras that it shows, which hold all its files
 
     @property
     def paths(self) -> list[Path]:

@@ -32,6 +32,7 @@ MEANINGS = {
     "ssim_foreground": "The same, inside the mask",
     "edge_f1": "Edges within a pixel of the target's; 1 is all",
     "flicker": "Change between frames that the target doesn't have, in grey levels; lower is better",
+    "depth_correlation": "Of the depth that a model estimates in the sample with the control's; 1 is best",
     "seam": "In long clips: the change where a window begins, in grey levels; lower is better",
     "drift": "The dB that their last window has lost against their first; lower is better",
     "psnr_first_window": "dB of that first window, from the true first frame",
@@ -42,6 +43,16 @@ MEANINGS = {
     "control_gain_normal": "For normals alone",
     "control_gain_reference": "For the reference",
 }
+
+
+def source_score(name: str) -> str:
+    return f"source/{name}/loss"
+
+
+def meanings_of(found: Iterable[str]) -> dict[str, str]:
+    """`MEANINGS`, and those of the scores that were `found` for the sources of a mix."""
+    of_sources = sorted({name for name in found if name.startswith("source/")})
+    return MEANINGS | dict.fromkeys(of_sources, "The loss on the held-out clips of that source")
 
 
 def video_scores(generated: np.ndarray, target: np.ndarray, fg_mask: np.ndarray | None) -> Scores:
@@ -91,7 +102,8 @@ def _flicker(generated: np.ndarray, target: np.ndarray) -> float:
 def by_name(clips: Iterable[Mapping[str, float]]) -> dict[str, list[float]]:
     """Each score's values, over the clips that have it."""
     clips = list(clips)
-    return {name: values for name in MEANINGS if (values := [clip[name] for clip in clips if name in clip])}
+    names = meanings_of(name for clip in clips for name in clip)
+    return {name: values for name in names if (values := [clip[name] for clip in clips if name in clip])}
 
 
 def means(clips: Iterable[Mapping[str, float]]) -> Scores:

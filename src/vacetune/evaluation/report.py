@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vacetune.evaluation.metrics import MEANINGS
+from vacetune.evaluation.metrics import meanings_of
 from vacetune.evaluation.score_sets import comparable_rows
 from vacetune.pages import write_report
 
@@ -20,7 +20,7 @@ def first_and_last(rows: Rows) -> dict[str, tuple[float, float]]:
     """Of each score, among the rows that can be compared with its last. The file's null is NaN again."""
     series = {
         name: [math.nan if row[key] is None else row[key] for row in comparable_rows(rows, key)]
-        for name, key in ((name, f"val/{name}") for name in MEANINGS)
+        for name, key in ((name, f"val/{name}") for name in _meanings(rows))
     }
     return {name: (values[0], values[-1]) for name, values in series.items() if values}
 
@@ -55,18 +55,22 @@ def write_run_report(
         after="Adapter" if evaluation else "Last",
         intervals=evaluation and evaluation["intervals"]["change"],
         clips=evaluation and evaluation["clips"],
-        meanings=MEANINGS,
+        meanings=meanings_of(scores),
         videos=videos,
         curves=_curves(rows),
         config=json.dumps(config, indent=2, ensure_ascii=False),
     )
 
 
+def _meanings(rows: Rows) -> dict[str, str]:
+    return meanings_of({name.removeprefix("val/") for row in rows for name in row})
+
+
 def _curves(rows: Rows) -> list[dict[str, Any]]:
     """For each logged metric, at most `MAX_POINTS` points scaled to [0, 1], and the ends of both axes."""
     curves = []
     for name in [
-        *(f"val/{name}" for name in MEANINGS),
+        *(f"val/{name}" for name in _meanings(rows)),
         "train/loss",
         "train/grad_norm",
         "train/lr",

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +17,7 @@ from vacetune.data.media.video_writer import write_video
 from vacetune.data.recipe import Recipe
 from vacetune.distributed.ranks import Ranks
 from vacetune.evaluation.cases import ValidationCase
-from vacetune.evaluation.metrics import Scores, task_score, video_scores
+from vacetune.evaluation.metrics import Scores, source_score, task_score, video_scores
 from vacetune.wan.batch import Batch, Latents, Sample
 from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.encoders import VideoEncoder, latent_shares
@@ -45,6 +46,7 @@ class Scorer:
     ranks: Ranks
     timestep_count: int
     micro_batch_size: int
+    more_scores: Callable[[Recipe, np.ndarray], Scores] = lambda recipe, generated: {}
 
     @property
     def timestep_indices(self) -> list[int]:
@@ -68,6 +70,8 @@ class Scorer:
             id = case.recipe.clip.id
             gains = {name: found[id, name]["loss"] - found[id, ""]["loss"] for name in case.swapped if with_gains}
             clips[id] |= gains | {task_score(name): found.get((id, name), clips[id])["loss"] for name in case.tasks}
+            if source := case.recipe.clip.source:
+                clips[id][source_score(source)] = clips[id]["loss"]
         return clips
 
     def samples(
@@ -137,7 +141,7 @@ class Scorer:
             labelled_rows(shown, range(recipe.real_frames), width),
             self.dataset.frames.rate(recipe.clip),
         )
-        return video_scores(
+        return self.more_scores(recipe, generated[real]) | video_scores(
             generated[real], plates.target[real], None if plates.fg_mask is None else plates.fg_mask[real]
         )
 

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic.alias_generators import to_snake
 from safetensors import SafetensorError, safe_open
 
+from vacetune.data.sources.base import KEYS_OF_PREPROCESSING
 from vacetune.errors import UserError
 from vacetune.runs.folder import RunFolder
 from vacetune.runs.record import DataSummary, RunRecord
@@ -37,7 +39,7 @@ def usage(record: RunRecord) -> dict[str, Any]:
             "render": config["render"],
             "task": config["task"],
             "model": {key: config["model"][key] for key in ("dtype", "wan_precision")},
-            "data": {"reference_frame": config["data"]["reference_frame"]},
+            "data": {key: config["data"][key] for key in KEYS_OF_PREPROCESSING},
         },
         "rates": record.data.rates,
         "greys_masked": record.data.greys_masked,
@@ -79,9 +81,8 @@ def _record(about: dict[str, Any]) -> RunRecord:
     config["model"] = {
         key: known[key] for key in ("name", "expert", "boundary", "dtype", "wan_precision") if key in known
     }
-    reference_frame = sections.get("data", {}).get("reference_frame")
-    config["data"] = {"max_seg_id": preprocessing["max_seg_id"], "reference_frame": reference_frame}
-    choices = {group: stable_name_of(config[group]["_target_"]).lower() for group in ("control", "size")}
+    config["data"] = {"max_seg_id": preprocessing["max_seg_id"], "reference_frame": None} | sections.get("data", {})
+    choices = {group: to_snake(stable_name_of(config[group]["_target_"])) for group in ("control", "size")}
     data = DataSummary(
         digest="",
         digest_version=0,

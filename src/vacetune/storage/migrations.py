@@ -14,6 +14,11 @@ ADAPTER_VERSION = 1
 ADDED_KEYS: Mapping[str, Any] = {
     "trainer.device": "auto",
     "data.reading_rules": 1,
+    "data.val_episodes": None,
+    "data.grid": False,
+    "data.by_length": False,
+    "data.depth_model": None,
+    "data.depth_model_output": "auto",
     "model.wan_precision": False,
     "model.denoiser_path": None,
     "model.vace_path": None,

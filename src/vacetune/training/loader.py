@@ -27,6 +27,7 @@ class StepInputs:
     uploads: list[Upload]  # its micro-batches
     clip_ids: list[str]  # of the global batch
     tokens: int  # of the global batch
+    source_counts: dict[str, int]  # its samples from each source of a mix, as they are logged
 
 
 @dataclass(frozen=True)
@@ -83,4 +84,7 @@ class Loader:
         ]
         uploads[0].start()
         shape = planned[0].recipe.shape._replace(references=samples[0].latents.reference_count)
-        return StepInputs(uploads, [each.recipe.clip.id for each in planned], tokens_of(shape) * len(planned))
+        clips = [each.recipe.clip for each in planned]
+        names = filter(None, self.plan.dataset.source.members)
+        counts = {f"train/source/{name}": sum(clip.source == name for clip in clips) for name in names}
+        return StepInputs(uploads, [clip.id for clip in clips], tokens_of(shape) * len(planned), counts)

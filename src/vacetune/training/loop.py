@@ -31,7 +31,9 @@ def train(
         for inputs in loader.after(state.step):
             row = train_step(state, one_ahead(inputs.uploads), inputs.clip_ids)
             if state.step % log_every == 0 or state.step == last_step:
-                tracker.log(state.step, row | performance(started, inputs.tokens, state.ranks.device))
+                tracker.log(
+                    state.step, row | inputs.source_counts | performance(started, inputs.tokens, state.ranks.device)
+                )
             # Saving comes before validation, which can outlast the grace period of a preemption.
             if (signal := stop.requested()) or checkpoints.is_due(state.step):
                 tracker.flush()

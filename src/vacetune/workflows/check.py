@@ -26,7 +26,8 @@ from vacetune.pages import write_report
 from vacetune.threads import cores, prefetch_map
 from vacetune.wan.settings import TEXT_TOKENS
 from vacetune.wan.tokens import token_counter
-from vacetune.workflows.inputs import Inputs, scan_dataset
+from vacetune.workflows.inputs import Inputs
+from vacetune.workflows.scanning import scan_dataset
 
 MAX_SHEETS = 100
 
@@ -58,7 +59,8 @@ def check(config: RunConfig, output_dir: Path) -> list[str]:
     """Print the findings, write `report.html` into `output_dir`, and return the faults. It needs no model."""
     scan = scan_dataset(config.source_under(None), config, Ranks(), refresh=True)
     clips = [clip for result in scan.results for clip in result.clips]
-    faults = [fault for result in scan.results for fault in result.faults]
+    faults = list(dict.fromkeys(fault for result in scan.results for fault in result.faults))
+    config = config.replace(control=scan.control)
     review = _review(Inputs.of(config.settled(clips, 1), clips, {}), scan.notices) if clips else Review(scan.notices)
 
     for line in grouped(review.notices):
@@ -160,7 +162,7 @@ def _described(uses: list[ClipUse]) -> Iterator[str]:
     trained = [use for use in uses if not use.held_out]
     least = min(trained, key=lambda use: use.covered)
     overall = sum(use.covered * use.frames for use in trained) / sum(use.frames for use in trained)
-    advice = " More cache.variants or trainer.steps cover more." * (least.covered < 0.5)
+    advice = " data.by_length=true, more cache.variants or more trainer.steps cover more." * (least.covered < 0.5)
     yield (
         f"Covered: training's windows span {overall:.0%} of the frames, "
         f"and at least {least.covered:.0%} of each clip ({least.id}).{advice}"

@@ -8,6 +8,7 @@ from typing import Any
 
 from vacetune import console
 from vacetune.config.schema import RunConfig
+from vacetune.data.sources.base import KEYS_OF_PREPROCESSING
 from vacetune.errors import UserError
 from vacetune.evaluation.cases import validation_cases
 from vacetune.evaluation.metrics import intervals
@@ -65,7 +66,7 @@ def compare(paths: Sequence[Path], output_dir: Path, limit: int | None = None) -
 def _config_for(run: TrainedRun, judge: TrainedRun) -> RunConfig:
     """The run's own model and conditioning, on the judge's data, frames and noise levels."""
     own, common = run.record.config, judge.record.config
-    data = common["data"] | {key: own["data"][key] for key in ("max_seg_id", "reference_frame")}
+    data = common["data"] | {key: own["data"][key] for key in KEYS_OF_PREPROCESSING if key != "grid"}
     return RunConfig.from_tree(own | {key: common[key] for key in ("frames", "validation", "seed")} | {"data": data})
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from vacetune import console
 from vacetune.config.schema import RunConfig
 from vacetune.evaluation.cases import ValidationCase, validation_cases
+from vacetune.evaluation.depth_score import depth_scores
 from vacetune.evaluation.long_clips import FROM_THE_TRUE_START, chain_scores, long_footage
 from vacetune.evaluation.metrics import Scores, intervals, means
 from vacetune.evaluation.report import write_run_report
@@ -17,6 +18,7 @@ from vacetune.storage.files import write_json
 from vacetune.workflows.denoisers import Denoisers
 from vacetune.workflows.inference import ClipChoice, Inference
 from vacetune.workflows.pretrained import explain_out_of_memory
+from vacetune.workflows.scanning import depth_estimator
 from vacetune.workflows.trained_run import TrainedExperts, TrainedRun
 
 EVALUATION_VERSION = 1
@@ -59,6 +61,8 @@ def _scores(
     """By clip id."""
     console.say(f"Scoring the {samples_dir.name} model on {console.counted(len(cases), 'clip')}")
     scorer, denoiser_of = inference.pretrained.scorer, partial(denoisers.load, with_adapter=with_adapter)
+    if estimator := depth_estimator(inference.inputs.config.data, inference.inputs.config, scorer.ranks):
+        scorer = replace(scorer, more_scores=partial(depth_scores, scorer.dataset, estimator))
     losses = scorer.losses(denoiser_of(scorer.model, with_loras=False), cases, with_gains=True)
     samples = scorer.samples(denoiser_of, [case.recipe for case in cases], samples_dir)
     return {id: losses[id] | samples[id] for id in losses}

@@ -10,18 +10,18 @@ from vacetune.data.dataset import PlateDataset
 from vacetune.data.identity import DIGEST_VERSION, digest_under
 from vacetune.data.plan import Plan
 from vacetune.data.recipe import Recipe
-from vacetune.data.scan import ScanResult, scan, usable_clips
-from vacetune.data.sources.base import FIRST_RULES, Source
+from vacetune.data.sources.base import FIRST_RULES
 from vacetune.data.split import Split
-from vacetune.data.types import Clip, Entry
+from vacetune.data.types import Clip
 from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
 from vacetune.evaluation.cases import ValidationCase, validation_cases
-from vacetune.notices import Notice, gathering, grouped
+from vacetune.notices import grouped
 from vacetune.runs import record
 from vacetune.storage.files import digest
 from vacetune.storage.memo import Memo
 from vacetune.threads import cores, prefetch_map
+from vacetune.workflows.scanning import scan_dataset
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,15 @@ class Inputs:
         skipped: dict[str, list[str]],
         earlier: record.RunRecord | None = None,
     ) -> "Inputs":
-        """`config` must be settled. A run that exists keeps its split, unless `data.val_fraction` has changed."""
+        """`config` must be settled. A run that exists keeps its split, unless the keys that decide it have changed."""
         sections = config.data, config.control, config.frames, config.size, config.letterbox, config.augment
-        if earlier and earlier.config["data"]["val_fraction"] == config.data.val_fraction:
+        splitting = config.data.model_dump(mode="json", include={"val_fraction", "val_episodes"})
+        if earlier and splitting.items() <= earlier.config["data"].items():
             split = Split.recorded(clips, earlier.data.held_out)
         else:
-            split = Split.of(clips, config.data.val_fraction)
-        return cls(config, clips, skipped, PlateDataset(*sections, config.cache.seed, config.task), split)
+            split = Split.of_source(clips, config.data)
+        dataset = PlateDataset(*sections, config.cache.seed, config.task, config.cache.variants)
+        return cls(config, clips, skipped, dataset, split)
 
     @cached_property
     def plan(self) -> Plan:
@@ -94,11 +96,21 @@ class Inputs:
         """Say what will be trained on, and warn of what makes it or its scores less than they seem."""
         if not self.split.training:
             raise UserError("None of the run's training clips is left. Check data.root, or start a new run.")
+        self.dataset.source.weights_of(self.split.training)  # refuses a source that has a weight and no clip
         shape = f"{self.dataset.frames.count} frames of {' or '.join(self._sizes())}"
         split = f"{counted(len(self.split.training), 'clip')} to train on and {len(self.split.held_out)} held out"
         say(f"Data: {split}; {shape}; control={self.dataset.control.name}")
+        members = self.dataset.source.members
+        for name in filter(None, members):
+            training, held_out = (
+                sum(clip.source == name for clip in x) for x in (self.split.training, self.split.held_out)
+            )
+            say(f"  {name}: {counted(training, 'clip')} to train on and {held_out} held out")
+            if validates and self.split.held_out and members[name].val_fraction and not held_out:
+                warn(f"Nothing of {name} is held out, so it has no held-out loss.")
         if validates and not self.split.held_out:
-            cause = "There is only one episode" if self.dataset.source.val_fraction else "data.val_fraction is 0"
+            wanted = any(member.val_fraction for member in members.values())
+            cause = "There is only one episode" if wanted else "data.val_fraction is 0"
             warn(f"{cause}, so nothing is held out: validation is scoring training clips.")
         for line in sibling_warnings(self.split) if validates else ():
             warn(line)
@@ -106,42 +118,6 @@ class Inputs:
             warn(f"Photos and videos all train at {counted(self.config.frames.count or 1, 'frame')}. {FIRST_RULES}")
         if uncaptioned := sum(not clip.caption for clip in self.clips):
             warn(f"The caption is empty for {counted(uncaptioned, 'clip')}. `vacetune check` lists them.")
-
-
-@dataclass(frozen=True)
-class Scan:
-    """All that decoding a dataset found."""
-
-    results: list[ScanResult]  # one for each entry, in order
-    notices: list[Notice]
-
-
-def scan_dataset(
-    source: Source, config: RunConfig, ranks: Ranks, needs_target: bool = True, refresh: bool = False
-) -> Scan:
-    """The ranks share the work. `refresh` ignores what earlier scans found."""
-    source.require_control(config.control)
-    try:
-        config.cache.dir.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(
-            f"cache.dir={config.cache.dir} can't be made: {error.strerror}. Set cache.dir to a writable folder."
-        ) from None
-
-    def listing() -> tuple[list[Entry], list[Notice]]:
-        with gathering() as notices:
-            try:
-                return source.entries(), notices
-            except UserError:
-                for line in grouped(notices):  # they may say why nothing was found
-                    warn(line)
-                raise
-
-    entries, notices = ranks.run_on_first(listing)
-    layers = config.control.layers | ({"target"} if needs_target else set())
-    shards = ranks.run_on_all(lambda: scan(source, ranks.shard(entries), layers, Memo(config.cache.dir, refresh)))
-    results = [shards[place % ranks.world_size][place // ranks.world_size] for place in range(len(entries))]
-    return Scan(results, notices + [each for result in results for each in result.notices])
 
 
 def open_inputs(
@@ -154,5 +130,7 @@ def open_inputs(
     found = scan_dataset(config.source_under(stored), config, ranks, needs_target)
     for line in grouped(found.notices):
         warn(line)
-    clips, skipped = usable_clips(config.data, found.results)
-    return Inputs.of(config.settled(clips, ranks.world_size, stored), clips, skipped, earlier)
+    clips, skipped = found.usable()
+    return Inputs.of(
+        config.replace(control=found.control).settled(clips, ranks.world_size, stored), clips, skipped, earlier
+    )

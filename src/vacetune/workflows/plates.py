@@ -24,7 +24,7 @@ def write_plates(config: RunConfig, out: Path, variant: int | None = 0) -> None:
     inputs = open_inputs(config, Ranks())
     dataset, held_out = inputs.dataset, {clip.id for clip in inputs.split.held_out}
     if out.exists():
-        if not (out / _MARKER).exists() or config.data.root.is_relative_to(out):
+        if not (out / _MARKER).exists() or any(each.root.is_relative_to(out) for each in config.data.members.values()):
             raise UserError(f"{out} holds files that would be lost. Set another hydra.run.dir.")
         shutil.rmtree(out)
     out.mkdir(parents=True)

@@ -1,9 +1,11 @@
 """One full pass over a video, to learn what it really holds and whether it is damaged."""
 
 import re
+from bisect import bisect
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal
 
@@ -54,6 +56,22 @@ class VideoInfo:
     alpha_peak: int | None = None  # the largest opacity, if that was asked for and varies
     hdr: str | None = None  # the name of its transfer function
     missing: int = 0  # as in `Timing`
+    span: range | None = None  # the frames of the file that this describes, if not all. Seek points stay the file's
+
+    def cut(self, span: range) -> "VideoInfo":
+        """Of just those frames."""
+        times = self.times and tuple(time - self.times[span.start] for time in self.times[span.start : span.stop])
+        # Reading starts up to two seek points early.
+        first, last = (bisect(self.seek_points, end, key=itemgetter(0)) for end in (span.start, span.stop))
+        return replace(
+            self,
+            frames=len(span),
+            times=times,
+            seek_points=self.seek_points[max(0, first - 3) : last],
+            thumbnails=self.thumbnails[span.start : span.stop] if len(self.thumbnails) > 1 else self.thumbnails,
+            missing=0,
+            span=span,
+        )
 
 
 def _is_full_range_yuv(frame: av.VideoFrame) -> bool:

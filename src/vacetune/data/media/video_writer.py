@@ -14,6 +14,7 @@ from vacetune.storage.files import atomic_write
 
 # Otherwise Matroska writes a random id into each file.
 _SAME_BYTES = {"fflags": "+bitexact"}
+CRF, PRESET = 12, "fast"
 _TICK = Fraction(1, 90_000)
 
 
@@ -26,16 +27,18 @@ def write_video(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
 
 @contextmanager
 def video_writer(
-    path: Path, fps: float, times: Sequence[float] | None = None, durable: bool = False
+    path: Path, fps: float, times: Sequence[float] | None = None, durable: bool = False, key_interval: int | None = None
 ) -> Iterator[Callable[[np.ndarray], None]]:
     """Yield a function that takes the next frame. The file appears whole when the block ends, or not at all.
 
-    `times` are the frames' seconds, where they are unevenly spaced.
+    `times` are the frames' seconds, where they are unevenly spaced. A small `key_interval` makes seeking quick.
     """
     lossless, places = path.suffix == ".mkv", count()
+    # MP4 would round the time of a late first frame to a millisecond.
+    options = _SAME_BYTES | ({"movie_timescale": str(_TICK.denominator)} if times and not lossless else {})
     with (
         atomic_write(path, durable) as scratch,
-        av.open(str(scratch.absolute()), "w", "matroska" if lossless else "mp4", _SAME_BYTES) as container,
+        av.open(str(scratch.absolute()), "w", "matroska" if lossless else "mp4", options) as container,
     ):
         stream = container.add_stream("ffv1" if lossless else "libx264", rate=Fraction(fps).limit_denominator(1001))
         assert isinstance(stream, av.VideoStream)
@@ -46,6 +49,8 @@ def video_writer(
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "gray" if pixels.ndim == 2 else "rgb24")
             if (index := next(places)) == 0:
                 _configure(stream, frame, lossless)
+                if key_interval and not lossless:
+                    stream.codec_context.options |= {"g": str(key_interval), "bf": "0"}
             if not lossless:
                 frame = frame.reformat(
                     format=stream.pix_fmt, dst_colorspace=Colorspace.ITU601, dst_color_range=ColorRange.MPEG
@@ -66,4 +71,4 @@ def _configure(stream: av.VideoStream, frame: av.VideoFrame, lossless: bool) -> 
     else:
         stream.pix_fmt = "yuv444p" if frame.width % 2 or frame.height % 2 else "yuv420p"
         # The tag keeps players from assuming BT.709 for large frames.
-        stream.codec_context.options = {"crf": "12", "preset": "fast", "colorspace": "smpte170m"}
+        stream.codec_context.options = {"crf": str(CRF), "preset": PRESET, "colorspace": "smpte170m"}

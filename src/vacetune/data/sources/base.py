@@ -11,12 +11,14 @@ import numpy as np
 from pydantic import Field
 
 from vacetune.data.control import CONTROLS, Control
-from vacetune.data.types import Clip, Entry, Layers
+from vacetune.data.types import DEPTH_LAYERS, Clip, Entry, Layers
 from vacetune.errors import UserError
-from vacetune.settings import Mark, Settings, UserPath
+from vacetune.settings import FolderOrHubName, Mark, Names, Settings, UserPath
 from vacetune.storage.files import read_text
 
 NEWEST_RULES = 2
+# The keys of `data` that go with a trained adapter to any other data.
+KEYS_OF_PREPROCESSING = ("max_seg_id", "reference_frame", "grid", "depth_model", "depth_model_output")
 FIRST_RULES = "The run keeps that, as it began with it; a new run doesn't."
 
 
@@ -32,6 +34,17 @@ class Source(Settings):
     on_error: Annotated[Literal["fail", "skip"], Mark.OPERATIONAL, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN]
     reference_frame: Annotated[Literal["first", "middle", "last", "random"] | None, Mark.NOT_IN_SCAN]
     reading_rules: Literal[1, 2] | None = None  # None until it is settled
+    val_episodes: Annotated[Names, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN] = None
+    grid: Annotated[bool, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN] = False
+    by_length: Annotated[bool, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN] = False
+    # A clip's digest covers the model's weights and the kind of its output.
+    depth_model: Annotated[FolderOrHubName | None, Mark.OPERATIONAL, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN] = None
+    depth_model_output: Annotated[Literal["auto", "inverse", "metric"], Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN] = "auto"
+
+    @property
+    def members(self) -> Mapping[str, "Source"]:
+        """The sources of a mix, by name. Any other source is its own only member, and has no name."""
+        return {"": self}
 
     @property
     def keeps_first_rules(self) -> bool:
@@ -52,7 +65,7 @@ class Source(Settings):
 
     def entries(self) -> list[Entry]:
         """What `find` lists, with ids made unique. An empty dataset is refused."""
-        if not self.root.exists():
+        if self.root.is_absolute() and not self.root.exists():
             raise UserError(f"data.root={self.root} does not exist. Set it to the folder that holds your data.")
         found = self.find()
         if not found:
@@ -60,12 +73,31 @@ class Source(Settings):
         return _with_unique_ids(found if self.keeps_first_rules else _with_own_episodes(found))
 
     def can_supply(self, control: Control | type[Control]) -> bool:
-        return control.layers <= self.layers
+        return control.layers <= self.layers | (DEPTH_LAYERS if self.depth_model else set())
+
+    def records_depth(self, entry: Entry) -> bool:
+        return bool(self.layers & DEPTH_LAYERS)
+
+    def layers_to_inspect(self, entry: Entry, needed: frozenset[str]) -> frozenset[str]:
+        """Depth that the entry lacks is estimated later, from its target."""
+        is_estimated = self.depth_model and needed & DEPTH_LAYERS and not self.records_depth(entry)
+        return needed - DEPTH_LAYERS | {"target"} if is_estimated else needed
+
+    def weights_of(self, clips: Sequence[Clip]) -> list[float] | None:
+        """How often to draw each of the training clips, in proportion. None draws all alike."""
+        return [clip.frames for clip in clips] if self.by_length else None
+
+    def episode_named(self, typed: str) -> str:
+        """The episode or pattern that one of `val_episodes` means."""
+        return typed
 
     def require_control(self, control: Control) -> None:
         if not self.can_supply(control):
             possible = ", ".join(kind.name for kind in CONTROLS if self.can_supply(kind))
-            raise UserError(f"control={control.name} can't be made from this kind of data. Use one of: {possible}.")
+            estimate = " Or estimate depth with data.depth_model." * (control.layers <= self.layers | DEPTH_LAYERS)
+            raise UserError(
+                f"control={control.name} can't be made from this kind of data. Use one of: {possible}.{estimate}"
+            )
 
     def pixel_identity(self) -> list[Any]:
         """What a cache key needs to know about this source."""

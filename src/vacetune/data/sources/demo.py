@@ -32,7 +32,7 @@ class Demo(Bundles):
         if not marker.is_file():
             raise UserError(
                 f"data.root={self.root} holds your own files, but `data` is still the generated demo. "
-                "Add data=bundles, data=pairs, data=scenes or data=captures."
+                "Add data=bundles, data=pairs, data=lerobot, data=scenes or data=captures."
             )
         if read_json(marker) != made_with:
             raise UserError(f"data.root={self.root} holds a demo made with other settings. Delete it, or use another.")

@@ -20,6 +20,8 @@ from vacetune.storage.files import parse_json, read_text
 METADATA_NAMES = ("metadata.csv", "metadata.json", "metadata.jsonl")
 MAX_METADATA_BYTES = 256 * 2**20
 COLUMNS = ("video", "prompt", "vace_video", "vace_video_mask", "vace_reference_image", "fg_mask", "episode")
+# A name that is merely like one of these is no typo: `frame_rate` is a common column.
+PART_COLUMNS = ("frame_range", "start_frame", "end_frame", "camera")
 # VideoX-Fun's names for the same things. Its `type` says only whether a row is a photo, which the file shows too.
 _OTHER_NAMES = {
     "file_path": "video",
@@ -48,7 +50,7 @@ def read_metadata(path: Path, first_rules: bool = False) -> list[tuple[str, Row]
         has_prompts = has_prompts or "prompt" in row
         # pandas writes NaN for an empty cell, and NaN is the one value that differs from itself.
         cells = {name: value for name, value in row.items() if value not in (None, "", []) and value == value}
-        for name in cells.keys() - {*COLUMNS, ""}:
+        for name in cells.keys() - {*COLUMNS, *(() if first_rules else PART_COLUMNS), ""}:
             unused[name].append(place)
             if not first_rules and (meant := _meant_column(name, frozenset(row))):
                 raise UserError(f"{place} has `{name}`, which would be ignored. Rename it to `{meant}`, or remove it.")

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from vacetune.data.sources.base import FIRST_RULES
 from vacetune.data.sources.metadata import Row, read_metadata
@@ -26,10 +27,31 @@ def entries_of(table: Path, root: Path, first_rules: bool) -> list[Entry]:
     entries = []
     for (place, row), paths, lead in zip(rows, files, leads, strict=True):
         id = ids[lead] if lead else "row"
-        details = {"place": place, "prompt": _prompt(place, row.get("prompt", ""), first_rules)}
-        entry = Entry(id, _episode(row["episode"]) if "episode" in row else id, paths, details)
+        details: dict[str, Any] = {"place": place, "prompt": _prompt(place, row.get("prompt", ""), first_rules)}
+        if not first_rules and (frames := _frame_range(place, row)):
+            details["frame_range"] = frames
+        camera = _episode(row["camera"]) if "camera" in row else None
+        entry = Entry(id, _episode(row["episode"]) if "episode" in row else id, paths, details, camera)
         entries.append(_as_first_read(entry, row, table.parent) if first_rules else entry)
     return entries
+
+
+def _frame_range(place: str, row: Row) -> list[int | None] | None:
+    """The row's first frame and the one after its last, which is None for the video's end."""
+    cells = [str(row.get("start_frame", 0)), str(row.get("end_frame", ""))]
+    if "frame_range" in row:
+        if row.keys() & {"start_frame", "end_frame"}:
+            raise UserError(f"{place} has a frame_range, and a start_frame or end_frame too. Keep one of the two.")
+        cells = re.split(r"\s*[,:;]\s*|(?<=\d)\s*-\s*|\s+", str(row["frame_range"]).strip("[]() "))
+    elif not row.keys() & {"start_frame", "end_frame"}:
+        return None
+    found = re.fullmatch(r"([0-9]{1,9})(?:\.0)? (?:([0-9]{1,9})(?:\.0)?)?", " ".join(cells))
+    if not found or (found[2] and int(found[2]) <= int(found[1])):
+        raise UserError(
+            f"{place} has the frames {' to '.join(cells)}. They must be two whole numbers, counted from 0: "
+            "the first frame, and the one after the last."
+        )
+    return [int(found[1]), int(found[2]) if found[2] else None]
 
 
 def _names(place: str, row: Row, finder: PathFinder) -> dict[str, str]:

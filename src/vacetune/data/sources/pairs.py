@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vacetune.data.control import hide
+from vacetune.data.media.inspection import VideoInfo
 from vacetune.data.media.stills import read_still
 from vacetune.data.sources.base import CaptionedSource, side_by_side
 from vacetune.data.sources.metadata import METADATA_NAMES
@@ -63,6 +64,8 @@ class Pairs(CaptionedSource):
                 read_still(path)
         videos = inspect_streams(files, faults, first_rules=self.keeps_first_rules)
         faults.raise_any()
+        if "frame_range" in entry.details:
+            videos = _cut(videos, place, *entry.details["frame_range"])
         caption = entry.details.get("prompt") or self.caption_of(entry)
         clip = clip_of_streams(entry, files, videos, caption, references, self.keeps_first_rules)
         # By content: a copy of the target under another name gives the answer away just as well.
@@ -95,6 +98,16 @@ class Pairs(CaptionedSource):
         if len(tables) > 1:
             raise UserError(f"{self.root} has {' and '.join(path.name for path in tables)}. Choose with data.metadata.")
         return tables[0] if tables else None
+
+
+def _cut(videos: dict[str, VideoInfo], place: str, start: int, end: int | None) -> dict[str, VideoInfo]:
+    frames = next(iter(videos.values())).frames
+    if not start < (end or frames) <= frames:
+        raise UserError(
+            f"{place} asks for frames {start} to {end or 'the end'}, and its video has {frames}. "
+            "Correct the range. If it only notes where the video was cut from, rename its columns."
+        )
+    return {layer: info.cut(range(start, end or frames)) for layer, info in videos.items()}
 
 
 def _same_bytes(one: Path, other: Path) -> bool:

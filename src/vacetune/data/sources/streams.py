@@ -1,6 +1,7 @@
 """Clips whose layers are each a file or a folder of frames."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from vacetune.data.media.frame_sequence import FrameSequence, as_one_clip
 from vacetune.data.media.inspection import VideoInfo, disagreements
 from vacetune.data.media.stills import IMAGE_SUFFIXES
 from vacetune.data.media.video import Kind
+from vacetune.data.shared_files import once
 from vacetune.data.sources.base import FIRST_RULES, binary_mask
 from vacetune.data.types import Clip, Entry
 from vacetune.errors import Faults
@@ -33,7 +35,8 @@ def inspect_streams(
     for layer, path in files.items():
         with faults.collect():
             sequence = FrameSequence(path, "video") if as_videos else FrameSequence.at(path, holds_ids=layer == "seg")
-            videos[layer] = info = sequence.inspect("alpha" if layer in _MASKS else _kind(layer))
+            kind = "alpha" if layer in _MASKS else _kind(layer)
+            videos[layer] = info = once((sequence.form, kind), path, partial(sequence.inspect, kind))
             if info.cut_short and known_frames != info.frames:
                 faults.add(f"{path} is damaged: it is cut short after {info.frames} frames. Copy it again.")
     videos = as_one_clip(videos, files, held=set(videos) - {"target"})
@@ -76,13 +79,16 @@ def clip_of_streams(
 def read_stream(clip: Clip, layer: str, indices: Sequence[int]) -> Iterator[np.ndarray]:
     how = clip.details[layer]
     sequence = FrameSequence(clip.files[layer], how.get("form", "video"), clip.seek_hints.get(layer, ()))
-    for frame in sequence.read(indices, "alpha" if how.get("alpha") else _kind(layer)):
+    in_the_file = [how.get("first", 0) + index for index in indices]
+    for frame in sequence.read(in_the_file, "alpha" if how.get("alpha") else _kind(layer)):
         yield binary_mask(frame, how["peak"]) if layer in _MASKS else frame.astype(np.uint8, copy=False)
 
 
 def _how_to_read(info: VideoInfo, first_rules: bool) -> dict[str, Any]:
     """It is part of the clip's digest, so a plain video's must stay as it is."""
     how: dict[str, Any] = {"peak": info.peak} | ({} if info.form == "video" else {"form": info.form})
+    if info.span:
+        how |= {"first": info.span.start, "frames": len(info.span)}
     if info.alpha_peak and first_rules:
         notice(f"has a mask whose matte is in its alpha, which is ignored. {FIRST_RULES}")
     elif info.alpha_peak:

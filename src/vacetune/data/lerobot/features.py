@@ -1,0 +1,117 @@
+"""Which of a dataset's features are cameras, and which are their depth."""
+
+import re
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from typing import Any, Self
+
+import numpy as np
+from pydantic import AliasChoices, BaseModel, Field, NonNegativeFloat, PositiveFloat, model_validator
+
+from vacetune.errors import UserError
+from vacetune.notices import notice
+
+_LARGEST_CODE = 4095
+_COMMON_WORDS = {"observation", "image", "images", "rgb", "color", "colour", "depth", "depths", "map"}
+
+
+class Feature(BaseModel):
+    """One entry of `features` in `meta/info.json`."""
+
+    dtype: str
+    shape: list[int | None] | None = None
+    info: dict[str, Any] | None = Field(None, validation_alias=AliasChoices("info", "video_info"))
+
+    @property
+    def is_pictures(self) -> bool:
+        return self.dtype in ("video", "image")
+
+    def is_depth(self, name: str) -> bool:
+        """Older datasets have no flag, or leave it false for a depth map that they store as a picture."""
+        info = self.info or {}
+        return bool(info.get("is_depth_map") or info.get("video.is_depth_map") or {"depth", "depths"} & _words(name))
+
+
+class DepthCodes(BaseModel):
+    """How a depth video's 12-bit codes stand for metres."""
+
+    near: NonNegativeFloat = Field(alias="video.depth_min")
+    far: PositiveFloat = Field(alias="video.depth_max")
+    shift: float = Field(0, alias="video.shift")
+    is_logarithmic: bool = Field(False, alias="video.use_log")
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.far <= self.near or (self.is_logarithmic and self.near + self.shift <= 0):
+            raise ValueError("video.depth_min, video.depth_max and video.shift make no range")
+        return self
+
+    def metres(self) -> np.ndarray:
+        """By code. Code 0 marks a pixel that has no depth."""
+        spaced = np.geomspace if self.is_logarithmic else np.linspace
+        table = spaced(self.near + self.shift, self.far + self.shift, _LARGEST_CODE + 1) - self.shift
+        table[0] = np.nan
+        return table.astype(np.float32)
+
+
+def chosen_cameras(features: Mapping[str, Feature], asked: Sequence[str] | None) -> list[str]:
+    cameras = [name for name, feature in features.items() if feature.is_pictures and not feature.is_depth(name)]
+    if not cameras:
+        raise UserError("The dataset has no camera: none of its features is a colour video or image.")
+    if asked is None:
+        return cameras
+    if not asked or len(set(asked)) < len(asked):
+        raise UserError(f"data.cameras must name each camera once. The dataset has: {', '.join(cameras)}.")
+    # A picture that only its name marks as depth is a camera, if the user says so.
+    allowed = [name for name, feature in features.items() if feature.is_pictures and not feature.is_depth("")]
+    _require_known("data.cameras", [name for name in asked if name not in allowed], cameras)
+    return list(asked)
+
+
+def depth_by_camera(
+    features: Mapping[str, Feature], cameras: Sequence[str], asked: Sequence[str] | None
+) -> dict[str, str]:
+    """The depth feature of each camera that has one. Unless they are `asked` for, they are matched by name."""
+    named = [name for name, feature in features.items() if feature.is_depth(name) and name not in cameras]
+    usable = [name for name in named if _holds_metres(features[name])]
+    if asked is not None:
+        _require_known("data.depth_features", [name for name in asked if name not in usable], usable)
+        if asked and len(asked) != len(cameras):
+            raise UserError(f"data.depth_features needs one name for each camera, in this order: {', '.join(cameras)}.")
+        return dict(zip(cameras, asked, strict=False))
+    every = chosen_cameras(features, None)
+    pairs = {every[0]: usable[0]} if len(every) == len(usable) == 1 else {}
+    for name in usable:
+        if len(alike := [camera for camera in every if _own_words(camera) == _own_words(name)]) == 1:
+            pairs.setdefault(alike[0], name)
+    for name in named:
+        if name not in usable:
+            notice("is left out: it is neither a depth video with its range, nor images of 16 bits or more.", name)
+        elif name not in pairs.values():
+            notice("is left out, because its name doesn't tell its camera. Set data.depth_features.", name)
+    return {camera: pairs[camera] for camera in cameras if camera in pairs}
+
+
+def _holds_metres(feature: Feature) -> bool:
+    if feature.dtype == "video":
+        return "video.depth_max" in (feature.info or {})
+    return feature.dtype == "image" and 3 not in (feature.shape or ())
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[^\W_]+", name.lower()))
+
+
+def _own_words(name: str) -> set[str]:
+    return _words(name) - _COMMON_WORDS
+
+
+def _require_known(key: str, unknown: Sequence[str], choices: Sequence[str]) -> None:
+    if unknown:
+        meant = [each for each in choices if each.endswith(f".{unknown[0]}")] or get_close_matches(
+            unknown[0], choices, 1, 0.9
+        )
+        advice = f" Did you mean {meant[0]}?" if meant else ""
+        raise UserError(
+            f"{key} names {unknown[0]}, which the dataset lacks. It has: {', '.join(choices) or 'none'}.{advice}"
+        )

@@ -1,0 +1,174 @@
+"""A dataset's `meta` folder: its features, episodes and tasks, and where each episode's files are."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+
+from vacetune.data.lerobot.features import Feature
+from vacetune.data.lerobot.tables import open_table
+from vacetune.errors import UserError
+from vacetune.notices import listed
+from vacetune.storage.files import parse_json, read_json, read_text
+
+VERSIONS = ("v2.0", "v2.1", "v3.0")
+MAX_META_BYTES = 2**30
+_PLACEHOLDER = re.compile(r"\{(\w+)(:\d{0,2}d)?\}")
+
+Checked = TypeVar("Checked", bound=BaseModel)
+
+
+class Info(BaseModel):
+    """What we use of `meta/info.json`."""
+
+    codebase_version: str
+    fps: Annotated[float, Field(gt=0, le=10_000)]
+    features: dict[str, Feature]
+    data_path: str
+    video_path: str | None = None
+    chunks_size: PositiveInt = 1000
+
+
+class Episode(BaseModel):
+    """One row of the episodes' table. Version 3 adds columns that say where its rows and frames are."""
+
+    model_config = ConfigDict(extra="allow")
+
+    episode_index: NonNegativeInt
+    length: NonNegativeInt
+    tasks: Annotated[list[Any], BeforeValidator(lambda x: [x] if isinstance(x, str) else x or [])] = []
+
+    @property
+    def name(self) -> str:
+        return episode_name(self.episode_index)
+
+    def column(self, name: str) -> Any:
+        value = (self.model_extra or {}).get(name)
+        if value is not None and not (isinstance(value, int | float) and 0 <= value < 2**53):
+            raise UserError(f"Episode {self.episode_index} has {name}={value!r} in meta/episodes. It must be a number.")
+        return value
+
+
+def episode_name(index: int) -> str:
+    return f"episode_{index:06}"
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """It is checked, but the files that it names are not."""
+
+    root: Path
+    stored_info: dict[str, Any]
+    info: Info
+    episodes: list[Episode]
+    tasks: dict[int, str]
+
+    @classmethod
+    def read(cls, root: Path) -> "Metadata":
+        path = root / "meta" / "info.json"
+        if not path.exists():
+            inside = [each.parents[1] for pattern in ("*", "*/*") for each in root.glob(f"{pattern}/meta/info.json")]
+            advice = (
+                f"Choose one within it: {listed(sorted(inside))}."
+                if inside
+                else "Check the path and the `data` option."
+            )
+            raise UserError(f"{root} is not a LeRobot dataset: it has no meta/info.json. {advice}")
+        stored = read_json(path, MAX_META_BYTES)
+        if isinstance(stored, dict) and (version := stored.get("codebase_version")) not in VERSIONS:
+            raise UserError(
+                f"{path} has codebase_version {version}, and vacetune reads {', '.join(VERSIONS)}. "
+                "Convert the dataset with lerobot, or upgrade vacetune."
+            )
+        info = checked(Info, stored, path)
+        is_v3 = info.codebase_version == "v3.0"
+        rows = _episode_rows(root) if is_v3 else json_lines(root / "meta" / "episodes.jsonl")
+        episodes = sorted((checked(Episode, row, place) for place, row in rows), key=lambda each: each.episode_index)
+        if twice := [index for index, count in Counter(each.episode_index for each in episodes).items() if count > 1]:
+            raise UserError(f"The episodes in {root / 'meta'} list episode {twice[0]} twice. Keep one of the rows.")
+        return cls(root, stored, info, episodes, _tasks(root, is_v3))
+
+    @property
+    def is_v3(self) -> bool:
+        return self.info.codebase_version == "v3.0"
+
+    def data_file(self, episode: Episode) -> Path:
+        return self.root / self.filled("data_path", episode.episode_index, *self.file_numbers(episode, "data"))
+
+    def picture_file(self, episode: Episode, feature: str) -> Path:
+        """A video, or the data file if the feature's frames are images."""
+        if self.info.features[feature].dtype == "image":
+            return self.data_file(episode)
+        numbers = self.file_numbers(episode, f"videos/{feature}")
+        return self.root / self.filled("video_path", episode.episode_index, *numbers, feature)
+
+    def file_numbers(self, episode: Episode, prefix: str) -> tuple[int, int]:
+        """Its chunk and file. A dataset of version 3 that doesn't give them has just one file."""
+        if not self.is_v3:
+            return episode.episode_index // self.info.chunks_size, 0
+        return int(episode.column(f"{prefix}/chunk_index") or 0), int(episode.column(f"{prefix}/file_index") or 0)
+
+    def filled(self, key: str, index: int, chunk: int, file: int, feature: str = "") -> str:
+        """The path under the root that the template `key` gives."""
+        values: dict[str, Any] = {"episode_index": index, "chunk_index": chunk, "file_index": file}
+        values |= {"episode_chunk": chunk, "episode_file": file}
+        template = getattr(self.info, key) or ""
+        path = _PLACEHOLDER.sub(
+            lambda found: format(values[found[1]], (found[2] or ":")[1:]) if found[1] in values else found[0],
+            template,
+        ).replace("{video_key}", feature)
+        if not path or re.search("[{}\0]", path) or path.startswith("/") or ".." in PurePosixPath(path).parts:
+            raise UserError(
+                f"{self.root / 'meta/info.json'} has {key}={template!r}, which gives no path within the dataset. "
+                f"It may use: video_key, {', '.join(values)}."
+            )
+        return path
+
+
+def checked(kind: type[Checked], stored: Any, place: object) -> Checked:
+    try:
+        return kind.model_validate(stored)
+    except ValidationError as error:
+        problems = [
+            (".".join(map(str, each["loc"])), each["msg"].removeprefix("Value error, ")) for each in error.errors()
+        ]
+        raise UserError("\n".join(f"{place} {key}: {problem}. Mend it." for key, problem in problems[:10])) from None
+
+
+def json_lines(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each line's place, for messages, and its value."""
+    for number, line in enumerate(read_text(path, MAX_META_BYTES).split("\n"), 1):
+        if line.strip():
+            yield f"{path} line {number}", parse_json(line, f"{path} line {number}")
+
+
+def episode_tables(root: Path) -> list[Path]:
+    return sorted((root / "meta" / "episodes").rglob("[!.]*.parquet"))
+
+
+def _episode_rows(root: Path) -> Iterator[tuple[str, Any]]:
+    if not (paths := episode_tables(root)):
+        raise UserError(
+            f"{root / 'meta/episodes'} holds no parquet file, which v3.0 needs. Download the dataset again."
+        )
+    for path in paths:
+        with open_table(path) as file:
+            rows = file.read([name for name in file.schema_arrow.names if not name.startswith("stats/")]).to_pylist()
+        yield from ((f"{path} row {number}", row) for number, row in enumerate(rows))
+
+
+def _tasks(root: Path, is_v3: bool) -> dict[int, str]:
+    if not (path := root / "meta" / ("tasks.parquet" if is_v3 else "tasks.jsonl")).exists():
+        return {}
+    if is_v3:
+        with open_table(path) as file:
+            rows = file.read().to_pylist()
+    else:
+        rows = [row for _, row in json_lines(path)]
+    if not all(isinstance(row, dict) and isinstance(row.get("task_index"), int) for row in rows):
+        raise UserError(f"{path} has a task with no task_index. Mend it.")
+    return {row["task_index"]: str(row.get("task", row.get("__index_level_0__")) or "") for row in rows}

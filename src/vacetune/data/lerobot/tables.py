@@ -1,0 +1,96 @@
+"""Reading a dataset's parquet files."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from PIL import Image
+
+from vacetune.data.types import MAX_FRAME_SIDE
+from vacetune.errors import UserError
+from vacetune.storage.memo import stamp
+
+
+class EpisodeRows(NamedTuple):
+    """Where one episode lies in a data file, and what its first row says."""
+
+    rows: range
+    first_timestamp: float
+    task_index: int | None
+
+
+@contextmanager
+def open_table(path: Path) -> Iterator[pq.ParquetFile]:
+    """Arrow's errors within the block become the user's."""
+    if not path.exists():
+        raise UserError(f"{path} is missing. Download the dataset again.")
+    try:
+        with pq.ParquetFile(path) as file:
+            yield file
+    except (pa.ArrowException, OSError) as error:
+        cause = str(error).partition("\n")[0][:120].rstrip(".")
+        raise UserError(f"{path} is damaged, or is no parquet file ({cause}). Download it again.") from None
+
+
+def rows_by_episode(path: Path) -> dict[int, EpisodeRows]:
+    with open_table(path) as file:
+        names = [name for name in ("episode_index", "timestamp", "task_index") if name in file.schema_arrow.names]
+        table = file.read(names)
+    if "episode_index" not in names or table["episode_index"].null_count:
+        raise UserError(f"{path} has rows with no episode_index. Export it again.")
+    columns = {name: flat(table[name]) for name in names}
+    episodes, found = columns["episode_index"], {}
+    starts = np.flatnonzero(np.diff(episodes, prepend=-1)).tolist()
+    for start, end in zip(starts, [*starts[1:], len(episodes)], strict=False):
+        if (index := int(episodes[start])) in found:
+            raise UserError(f"{path} has the rows of episode {index} in several places. Sort it by `index`.")
+        first = {name: np.nan_to_num(values[start]).item() for name, values in columns.items()}
+        found[index] = EpisodeRows(range(start, end), first.get("timestamp", 0), first.get("task_index"))
+    return found
+
+
+def flat(column: Any) -> np.ndarray:
+    """All the numbers of a column, whose cells may be lists."""
+    values = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    values = getattr(values, "storage", values)
+    while isinstance(values, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        values = values.flatten()
+    return values.to_numpy(zero_copy_only=False)
+
+
+def read_images(path: Path, feature: str, rows: Sequence[int]) -> Iterator[Image.Image]:
+    """The pictures that those rows hold. Rows may repeat, and never go back."""
+    with open_table(path) as file:
+        if feature not in file.schema_arrow.names:
+            raise UserError(f"{path} has no column {feature}, which meta/info.json lists. Export it again.")
+        starts = np.cumsum([0, *(file.metadata.row_group(group).num_rows for group in range(file.num_row_groups))])
+    for group, own in groupby(rows, lambda row: int(np.searchsorted(starts, row, side="right")) - 1):
+        cells = _cells(path, stamp([path]), feature, group)
+        for row in own:
+            yield _image(cells[row - starts[group]].as_py(), f"{path} row {row}")
+
+
+@lru_cache(maxsize=4)
+def _cells(path: Path, version: str, feature: str, group: int) -> Any:
+    with open_table(path) as file:
+        return file.read_row_group(group, [feature])[feature]
+
+
+def _image(cell: Any, place: str) -> Image.Image:
+    if not (isinstance(cell, dict) and isinstance(cell.get("bytes"), bytes)):
+        raise UserError(f"{place} has no image within it. Save the dataset with its images embedded.")
+    try:
+        image = Image.open(io.BytesIO(cell["bytes"]))
+        if max(image.size) > MAX_FRAME_SIDE:
+            raise UserError(f"{place} has an image past the limit of {MAX_FRAME_SIDE} pixels a side. Scale it down.")
+        image.load()
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
+        raise UserError(f"{place} is damaged: its image can't be read. Download the file again.") from None
+    return image

@@ -1,0 +1,74 @@
+"""Several sources of any formats, trained on together."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from vacetune.data.control import Control
+from vacetune.data.sources.base import Source
+from vacetune.data.types import Clip, Entry, Layers
+from vacetune.errors import UserError
+from vacetune.settings import Mark, class_named
+
+# A member takes these from the mix, unless its entry sets them.
+INHERITED = frozenset(Source.model_fields) - {"root", "val_episodes"}
+
+
+class Mix(Source):
+    """`root` is the file that lists them. Each is scanned by itself, and its clips' ids then start with its name."""
+
+    layers = frozenset()
+
+    sources: dict[str, dict[str, Any]]  # by name: each entry of the file, with its `_target_` and its format's defaults
+
+    @property
+    def members(self) -> Mapping[str, Source]:
+        inherited = self.model_dump(mode="json", include=set(INHERITED))
+        return {name: _member(json.dumps(inherited | entry)) for name, entry in self.sources.items()}
+
+    def marked_keys(self, mark: Mark) -> list[str]:
+        members = self.members.items() if mark is Mark.OPERATIONAL else ()
+        within = [f"sources.{name}.{key}" for name, member in members for key in member.marked_keys(mark)]
+        return super().marked_keys(mark) + within
+
+    def can_supply(self, control: Control | type[Control]) -> bool:
+        return all(member.can_supply(control) for member in self.members.values())
+
+    def require_control(self, control: Control) -> None:
+        if not self.sources:
+            raise UserError(f"data.root={self.root} is not a file. Set it to the YAML file that lists the sources.")
+        if lacking := [name for name, member in self.members.items() if not member.can_supply(control)]:
+            try:
+                super().require_control(control)
+            except UserError as error:
+                raise UserError(f"{' and '.join(lacking)} in {self.root}: {error}") from None
+
+    def weights_of(self, clips: Sequence[Clip]) -> list[float]:
+        weights: dict[str, float] = {}
+        for name, member in self.members.items():
+            own, share = [clip for clip in clips if clip.source == name], self.sources[name]["weight"]
+            if share and not own:
+                raise UserError(f"The source {name} has no clip left to train on. Hold out less, or give it weight 0.")
+            within = member.weights_of(own) or [1.0] * len(own)
+            scale = share / (sum(within) or 1)
+            weights |= {clip.id: weight * scale for clip, weight in zip(own, within, strict=True)}
+        return [weights[clip.id] for clip in clips]
+
+    def find(self) -> list[Entry]:
+        raise TypeError("A mix is scanned through its members.")
+
+    def inspect(self, entry: Entry, layers: frozenset[str]) -> list[Clip]:
+        raise TypeError("A mix is scanned through its members.")
+
+    def read(self, clip: Clip, layers: frozenset[str], indices: Sequence[int]) -> Iterator[Layers]:
+        return self.members[clip.source].read(clip, layers, indices)
+
+
+@lru_cache(maxsize=256)
+def _member(tree: str) -> Source:
+    values = json.loads(tree)
+    kind, _ = class_named(values.pop("_target_")), values.pop("weight")
+    if not (isinstance(kind, type) and issubclass(kind, Source)):
+        raise UserError(f"A mix can only hold sources, and {kind} is none.")
+    return kind.model_validate(values)

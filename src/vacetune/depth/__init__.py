@@ -1,0 +1,1 @@
+"""Depth for footage that has only colours."""

@@ -1,0 +1,93 @@
+"""A transformers depth model, which loads on first use."""
+
+import inspect
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vacetune.data.types import Size
+from vacetune.errors import UserError
+from vacetune.storage.files import digest, read_json, visible_entries
+from vacetune.storage.hub import local_copy
+from vacetune.storage.memo import Memo
+
+_FILES = ("*.json", "*.safetensors", "*.bin")
+# Of the other models, only Depth Anything says in its config that it is metric.
+_METRIC_MODELS = ("zoedepth", "glpn", "depth_pro", "prompt_depth_anything")
+_LONGEST_SIDE = 640  # of the maps that are kept; the models see less than this
+
+
+@dataclass(frozen=True)
+class DepthEstimator:
+    """Gives inverse depth, in which near is large, whatever the model itself predicts."""
+
+    folder: Path
+    is_metric: bool
+    device: str
+
+    @classmethod
+    def at(cls, place: Path, output: str, device: str) -> "DepthEstimator":
+        """`place` and `output` are `data.depth_model` and `data.depth_model_output`."""
+        folder = local_copy(place, "data.depth_model", "model", _FILES)
+        for name in ("config.json", "preprocessor_config.json"):
+            if not (folder / name).exists():
+                raise UserError(f"data.depth_model={place} has no {name}, so it is no transformers depth model.")
+        config = read_json(folder / "config.json")
+        says_metric = config.get("depth_estimation_type") == "metric" or config.get("model_type") in _METRIC_MODELS
+        return cls(folder, says_metric if output == "auto" else output == "metric", device)
+
+    def digest(self, memo: Memo) -> str:
+        files = [path for path in visible_entries(self.folder) if any(map(path.match, _FILES))]
+        return digest([self.is_metric, [(path.name, memo.file_digest(path)) for path in files]])
+
+    def inverse_depths(self, frames: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each H x W x 3 frame with its float32 map. A large frame's map is smaller than it."""
+        for frame in frames:
+            yield frame, self._inverse_depth(frame)
+
+    def release(self) -> None:
+        import torch
+
+        vars(self).pop("_loaded", None)
+        torch.cuda.empty_cache()
+
+    def _inverse_depth(self, frame: np.ndarray) -> np.ndarray:
+        import torch
+
+        (processor, model), scale = self._loaded, min(1, _LONGEST_SIDE / max(frame.shape))
+        size = Size(*(max(1, round(side * scale)) for side in frame.shape[:2]))
+        inputs = processor(images=np.array(frame), input_data_format="channels_last", return_tensors="pt")
+        with torch.no_grad():
+            outputs = model(**inputs.to(self.device))
+        finish = processor.post_process_depth_estimation
+        # ZoeDepth pads its input, and needs that size to take the padding off again.
+        padding = {"source_sizes": [frame.shape[:2]]} if "source_sizes" in inspect.signature(finish).parameters else {}
+        found = (
+            finish(outputs, target_sizes=[size], **padding)[0]["predicted_depth"].float().cpu().numpy().reshape(size)
+        )
+        if not np.isfinite(found).all():
+            raise UserError(f"The depth model in {self.folder} gives values that are not finite. Check its weights.")
+        return 1 / found.clip(min=1e-3) if self.is_metric else found
+
+    @cached_property
+    def _loaded(self) -> tuple[Any, Any]:
+        import torch
+        import transformers
+
+        transformers.logging.disable_progress_bar()
+        try:
+            processor = transformers.AutoImageProcessor.from_pretrained(self.folder, trust_remote_code=False)
+            model, report = transformers.AutoModelForDepthEstimation.from_pretrained(
+                self.folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            )
+        except Exception as error:  # each model's code has errors of its own
+            cause = str(error).strip().partition("\n")[0][:200]
+            raise UserError(f"{self.folder} can't be loaded as a transformers depth model: {cause}") from None
+        # DPT's published files lack one residual unit, which is never run.
+        if missing := sorted(key for key in report["missing_keys"] if "layers.0.residual_layer1" not in key):
+            raise UserError(f"{self.folder} lacks weights of its depth model, such as {missing[0]}. Download it again.")
+        return processor, model.to(self.device).eval()

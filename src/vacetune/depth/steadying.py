@@ -1,0 +1,38 @@
+"""Making the depth of single frames steady enough for a video."""
+
+from collections.abc import Iterable, Iterator
+
+import cv2
+import numpy as np
+
+_STILL_LEVELS = 8  # a pixel whose colour changes by much less than this is taken not to have moved
+_MEMORY = 0.7  # the share of the last frame's depth that such a pixel keeps
+_MOVED_WEIGHT = 0.01  # so that a frame in which all has moved can still be aligned
+
+
+def steadied(estimates: Iterable[tuple[np.ndarray, np.ndarray]], is_metric: bool) -> Iterator[np.ndarray]:
+    """From frames with their inverse depth. Where the picture holds still, so does the depth.
+
+    A relative model picks a new scale and shift for each frame, so each map is first fitted to the one before.
+    """
+    last = None
+    for frame, depth in estimates:
+        small = cv2.resize(frame, depth.shape[::-1], interpolation=cv2.INTER_AREA)
+        picture = cv2.GaussianBlur(small.astype(np.float32), (0, 0), 1)
+        if last:
+            stillness = np.exp(-np.square(np.abs(picture - last[0]).max(axis=2) / _STILL_LEVELS))
+            depth = depth if is_metric else _fitted(depth, last[1], stillness + _MOVED_WEIGHT)
+            depth = depth + _MEMORY * stillness * (last[1] - depth)
+        last = picture, depth
+        yield depth
+
+
+def _fitted(depth: np.ndarray, wanted: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """By mean and spread. Least squares would shrink the depth a little at every frame."""
+    (mean, spread), (wanted_mean, wanted_spread) = (_moments(each, weights) for each in (depth, wanted))
+    return (depth - mean) * (wanted_spread / spread if spread and wanted_spread else 1) + wanted_mean
+
+
+def _moments(values: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+    mean = np.average(values.astype(float), weights=weights)
+    return float(mean), float(np.sqrt(np.average(np.square(values - mean), weights=weights)))

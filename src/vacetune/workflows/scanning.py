@@ -1,0 +1,147 @@
+"""From a source's settings to its checked clips: listing, decoding, estimating depth and tiling cameras."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from vacetune.config.schema import RunConfig
+from vacetune.console import warn
+from vacetune.data.control import Control
+from vacetune.data.grid import as_grids
+from vacetune.data.scan import ScanResult, by_main_file, scan, usable_clips
+from vacetune.data.sources.base import Source
+from vacetune.data.types import DEPTH_LAYERS, Clip, Entry
+from vacetune.depth.estimates import with_estimated_depth
+from vacetune.depth.estimator import DepthEstimator
+from vacetune.distributed.devices import device_type, set_determinism
+from vacetune.distributed.ranks import Ranks
+from vacetune.errors import Faults, UserError
+from vacetune.notices import Notice, gathering, grouped, listed, notice
+from vacetune.storage.memo import Memo
+
+
+@dataclass(frozen=True)
+class Scan:
+    """All that decoding a dataset found."""
+
+    members: Mapping[str, Source]
+    results_by_member: Mapping[str, list[ScanResult]]  # one for each entry or grid, in order
+    notices: list[Notice]
+    control: Control  # settled, if it was left to the data
+
+    @property
+    def results(self) -> list[ScanResult]:
+        return [result for results in self.results_by_member.values() for result in results]
+
+    def usable(self) -> tuple[list[Clip], dict[str, list[str]]]:
+        """As `usable_clips`, under each member's own `on_error`."""
+        clips, faults = [], Faults()
+        skipped: dict[str, list[str]] = {}
+        for name, member in self.members.items():
+            with faults.collect():
+                own_clips, own_skipped = usable_clips(member, self.results_by_member[name])
+                clips += own_clips
+                skipped |= own_skipped
+        faults.raise_any()
+        return clips, skipped
+
+
+def scan_dataset(
+    source: Source, config: RunConfig, ranks: Ranks, needs_target: bool = True, refresh: bool = False
+) -> Scan:
+    """The ranks share the work. `refresh` ignores what earlier scans found."""
+    source.require_control(config.control)
+    try:
+        config.cache.dir.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(
+            f"cache.dir={config.cache.dir} can't be made: {error.strerror}. Set cache.dir to a writable folder."
+        ) from None
+    members, memo = source.members, Memo(config.cache.dir, refresh)
+    entries, control, notices = ranks.run_on_first(lambda: _listing(members, config.control))
+    layers, results = control.layers | ({"target"} if needs_target else set()), {}
+    for name, member in members.items():
+        estimator = depth_estimator(member, config, ranks) if layers & DEPTH_LAYERS else None
+        found = _scanned(member, entries[name], layers, memo, ranks)
+        # No depth is estimated for a run that its faults are about to stop.
+        if estimator and (refresh or member.on_error == "skip" or not any(result.faults for result in found)):
+            found = _with_depth(found, member, estimator, config, ranks)
+        found = as_grids(entries[name], found) if member.grid else found
+        results[name] = [_within(name, result) for result in found] if name else found
+    notices += [each for found in results.values() for result in found for each in result.notices]
+    return Scan(members, results, notices, control)
+
+
+def depth_estimator(source: Source, config: RunConfig, ranks: Ranks) -> DepthEstimator | None:
+    """Collective. That of the source, or of any member of a mix. One rank on each machine downloads it."""
+    if not (owner := next((each for each in (source, *source.members.values()) if each.depth_model), None)):
+        return None
+    # `check` and `plates` join no ranks, and would otherwise estimate on the CPU beside an idle card.
+    device = ranks.device_name if ranks.device_name != "cpu" else device_type(config.trainer.device)
+    set_determinism(config.trainer.deterministic)
+
+    def found() -> DepthEstimator:
+        assert owner.depth_model
+        return DepthEstimator.at(owner.depth_model, owner.depth_model_output, device)
+
+    if ranks.world_size > 1:
+        ranks.run_on_all(lambda: ranks.local_rank == 0 and bool(found()))
+    return ranks.run_together(found)
+
+
+def _listing(members: Mapping[str, Source], asked: Control) -> tuple[dict[str, list[Entry]], Control, list[Notice]]:
+    with gathering() as notices:
+        try:
+            entries = {name: member.entries() for name, member in members.items()}
+        except UserError:
+            for line in grouped(notices):  # they may say why nothing was found
+                warn(line)
+            raise
+        has_depth = {
+            " ".join(filter(None, [name, entry.camera])) or "the data": member.records_depth(entry)
+            or member.depth_model
+            for name, member in members.items()
+            for entry in entries[name]
+        }
+        lacking = [name for name, has in has_depth.items() if not has]
+        control = asked.for_data(has_depth=not lacking)
+        if lacking and control.layers & DEPTH_LAYERS:
+            raise UserError(
+                f"control={control.name} needs depth, and there is none for {listed(lacking)}. "
+                "Estimate it with data.depth_model, or use control=adaptive_edges."
+            )
+        if control != asked and 0 < len(lacking) < len(has_depth):
+            notice(f"There is no depth for {listed(lacking)}, so the control is edges. data.depth_model would add it.")
+    return entries, control, notices
+
+
+def _scanned(
+    source: Source, entries: Sequence[Entry], layers: frozenset[str], memo: Memo, ranks: Ranks
+) -> list[ScanResult]:
+    own = [entry for group in ranks.shard(by_main_file(entries)) for entry in group]
+    found = {
+        result.entry: result for shard in ranks.run_on_all(lambda: scan(source, own, layers, memo)) for result in shard
+    }
+    return [found[entry.id] for entry in entries]
+
+
+def _with_depth(
+    results: list[ScanResult], source: Source, estimator: DepthEstimator, config: RunConfig, ranks: Ranks
+) -> list[ScanResult]:
+    if not (lacking := [clip for result in results for clip in result.clips if not clip.layers & DEPTH_LAYERS]):
+        return results
+    given = {clip.id: clip for clip in with_estimated_depth(lacking, source, estimator, config.cache.dir, ranks)}
+    return [replace(result, clips=[given.get(clip.id, clip) for clip in result.clips]) for result in results]
+
+
+def _within(name: str, result: ScanResult) -> ScanResult:
+    """As a part of the mix's source of that name."""
+
+    def renamed(clip: Clip) -> Clip:
+        tiles = tuple(map(renamed, clip.tiles))
+        return replace(clip, id=f"{name}/{clip.id}", episode=f"{name}/{clip.episode}", source=name, tiles=tiles)
+
+    notices = [
+        each._replace(subject=f"{name}/{each.subject}") if each.subject.startswith(result.entry) else each
+        for each in result.notices
+    ]
+    return ScanResult(f"{name}/{result.entry}", list(map(renamed, result.clips)), result.faults, notices)
