@@ -45,7 +45,7 @@ COMMANDS = {
         "Generate every frame of every clip, in each look",
         "run=DIR data=bundles data.root=DIR looks=looks.yaml out=DIR",
         ("run", "out"),
-        ("looks", "partner", "clips", "all_clips"),
+        ("looks", "format", "partner", "clips", "all_clips"),
         is_inference=True,
     ),
     "evaluate": Command(

@@ -19,7 +19,7 @@ class Arguments(Settings):
     all_clips: bool
     long_clips: NonNegativeInt
     looks: UserPath | None
-    format: Literal["diffusers", "comfyui", "diffsynth", "merged"] | None
+    format: Literal["diffusers", "comfyui", "diffsynth", "merged", "lerobot"] | None
     out: UserPath | None
     variant: NonNegativeInt | None
     rgb: UserPath | None

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from vacetune.cache.store import Parts, TensorStore
+from vacetune.data.grid import Region
 from vacetune.data.tasks import with_given_frames
 from vacetune.data.types import Plates, Size
 from vacetune.randomness import seed_for
@@ -32,6 +33,7 @@ class Appearance:
     noise_key: tuple[int | str, ...]  # the seed, the look and the clip
     references: Sequence[np.ndarray] = ()
     first_frame: np.ndarray | None = None
+    cameras: Sequence[Region] = (np.s_[:, :],)  # where each lies in the frame; each has an anchor of its own
 
 
 class Window(NamedTuple):
@@ -70,18 +72,21 @@ class Renderer:
     ) -> Iterator[Window]:
         """`plates` overlap as the settings say. `controls` keeps their latents for other looks of the same footage."""
         prompts, references = self._prompts(appearance.prompt), self.vae.encode_references(appearance.references)
-        given, anchor = None if appearance.first_frame is None else appearance.first_frame[None], None
+        given = None if appearance.first_frame is None else appearance.first_frame[None]
+        anchors: list[ColourAnchor] = []
         for number, plain in enumerate(plates):
             overlap, real = self.settings.overlap_within(len(plain.control)), plain.real_frames
             latents = Latents(**self._encoded(plain, given, number, controls), **references)
             condition = Condition(latents, prompts, seed_for(*appearance.noise_key, number))
             frames, guides = self._generated(condition, on_pass)[:real], self._guides(plain)[:real]
-            if number and given is not None and self.settings.match_colour:
-                frames = colour_matched(frames, given)
-            if anchor:
-                frames = anchor.pulled(frames, guides)
-            elif overlap and self.settings.anchor:
-                anchor = ColourAnchor(frames[-1], guides[-1])
+            for place, region in enumerate(appearance.cameras):
+                tile = (slice(None), *region)
+                if number and given is not None and self.settings.match_colour:
+                    frames[tile] = colour_matched(frames[tile], given[tile])
+                if overlap and self.settings.anchor and number:
+                    frames[tile] = anchors[place].pulled(frames[tile], guides[tile])
+                elif overlap and self.settings.anchor:
+                    anchors.append(ColourAnchor(frames[tile][-1], guides[tile][-1]))
             if number and given is not None:
                 frames[:overlap] = given  # as they were written, should a later window be given them again
             new = slice(overlap if number else 0, real)

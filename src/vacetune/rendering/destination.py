@@ -1,35 +1,66 @@
 """Where a render's videos go."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 
 from vacetune.data.media.video_writer import video_writer
-from vacetune.data.whole_clips import WholeClip
-from vacetune.rendering.windows import resized
+from vacetune.rendering.folder import ManifestRow
+from vacetune.rendering.footage import Output
+
+Writer = AbstractContextManager[Callable[[np.ndarray], None]]
+
+
+class Destination(Protocol):
+    """A form of output, with a folder for each look."""
+
+    def identity(self) -> dict[str, Any]:
+        """What must be the same when the job goes on."""
+        ...
+
+    def intact(self, rows: Sequence[ManifestRow]) -> list[ManifestRow]:
+        """Those of the manifest's rows whose videos are still there and whole."""
+        ...
+
+    def writer(self, look: str, output: Output) -> Writer:
+        """Takes the frames at the source's size."""
+        ...
+
+    def described(self, look: str, output: Output) -> dict[str, Any]:
+        """The `path` and `bytes` of a video that was just written, and anything else that its row is to say."""
+        ...
+
+    def finish(self, look: str) -> None:
+        """Called on one rank, when all the look's videos are written."""
+        ...
 
 
 @dataclass(frozen=True)
 class VideoFiles:
-    """A folder for each look, with an `.mp4` for each clip."""
+    """An `.mp4` for each clip or camera."""
 
     root: Path
 
-    def paths(self, look: str, whole: WholeClip) -> list[str]:
-        """Of the video's files, under the root."""
-        return [f"{look}/{whole.id}.mp4"]
+    def identity(self) -> dict[str, Any]:
+        return {"format": "mp4"}
 
-    def size_of(self, paths: Sequence[str]) -> int | None:
-        """The bytes of a video's files, or None if one is missing."""
-        files = [self.root / path for path in paths]
-        return sum(file.stat().st_size for file in files) if all(map(Path.exists, files)) else None
+    def intact(self, rows: Sequence[ManifestRow]) -> list[ManifestRow]:
+        return [row for row in rows if has_size(self.root / row.path, row.bytes)]
 
-    @contextmanager
-    def writer(self, look: str, whole: WholeClip) -> Iterator[Callable[[np.ndarray], None]]:
-        """Yield a function that takes each frame, at the size at which it was generated."""
-        (path,), clip = self.paths(look, whole), whole.first
-        with video_writer(self.root / path, clip.fps, whole.times, durable=True) as add:
-            yield lambda frame: add(resized(frame, clip.size))
+    def writer(self, look: str, output: Output) -> Writer:
+        return video_writer(self.root / look / f"{output.id}.mp4", output.clip.fps, output.times, durable=True)
+
+    def described(self, look: str, output: Output) -> dict[str, Any]:
+        path = f"{look}/{output.id}.mp4"
+        return {"path": path, "bytes": (self.root / path).stat().st_size}
+
+    def finish(self, look: str) -> None:
+        """Each video stands by itself."""
+
+
+def has_size(path: Path, size: int) -> bool:
+    return path.is_file() and path.stat().st_size == size

@@ -32,6 +32,14 @@ class ManifestRow(BaseModel):
     seam: list[float | None]
     motion: list[float | None]
     drift: list[float]
+    camera: str | None = None
+    # In a LeRobot dataset.
+    episode_index: int | None = None
+    source_episode_index: int | None = None
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.clip, self.look, self.camera or ""
 
     @property
     def worst_seam(self) -> float:
@@ -90,7 +98,7 @@ class RenderFolder:
         for line in self.manifest_file.read_bytes().splitlines() if self.manifest_file.exists() else ():
             with suppress(ValidationError):  # a kill or a full disk can cut the last line short
                 row = ManifestRow.model_validate_json(line)
-                rows[row.clip, row.look] = row
+                rows[row.key] = row
         return list(rows.values())
 
     def append(self, row: ManifestRow) -> None:
@@ -102,7 +110,7 @@ class RenderFolder:
 
     def rewrite(self, rows: Iterable[ManifestRow]) -> None:
         """In an order that doesn't depend on the ranks or on restarts."""
-        write_text(self.manifest_file, "".join(map(_line, sorted(rows, key=lambda row: (row.clip, row.look)))))
+        write_text(self.manifest_file, "".join(map(_line, sorted(rows, key=lambda row: row.key))))
 
     def remove_unfinished(self) -> None:
         """What a kill left of the videos that were being written."""

@@ -3,20 +3,31 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from vacetune.data.dataset import PlateDataset
 from vacetune.data.fit import View
+from vacetune.data.grid import Region, camera_name, grid_size, regions, tile_size
 from vacetune.data.media.stills import read_still
 from vacetune.data.recipe import Recipe
-from vacetune.data.types import Plates, Shape, Size
+from vacetune.data.types import Clip, Plates, Shape, Size
 from vacetune.data.whole_clips import WholeClip
 from vacetune.rendering.chain import Appearance
 from vacetune.rendering.looks import Look, Picture
 from vacetune.rendering.settings import RenderConfig
 from vacetune.rendering.windows import fitted, generation_size, read_windows, window_spans
 from vacetune.wan.settings import SamplingConfig
+
+
+class Output(NamedTuple):
+    """One video file's part of the generated frames."""
+
+    id: str
+    clip: Clip  # gives its size, rate and camera
+    times: tuple[float, ...] | None
+    region: Region
 
 
 @dataclass(frozen=True)
@@ -30,8 +41,20 @@ class Footage:
     @cached_property
     def size(self) -> Size:
         """At which it is generated."""
-        source = self.whole.first.size
-        return generation_size(source, self.dataset.size.for_training(source))
+        clip = self.whole.first
+        trained = self.dataset.size.for_training(clip.size)
+        if not (count := len(clip.tiles)):
+            return generation_size(clip.size, trained)
+        return grid_size(generation_size(clip.tiles[0].size, tile_size(trained, count)), count)
+
+    @cached_property
+    def outputs(self) -> list[Output]:
+        """The one video that it becomes, or one for each camera of a grid."""
+        whole, tiles = self.whole, self.whole.first.tiles
+        if not tiles:
+            return [Output(whole.id, whole.first, whole.times, np.s_[:, :])]
+        places = zip(tiles, regions(self.size, len(tiles)), strict=True)
+        return [Output(f"{whole.id}/{camera_name(str(tile.camera))}", tile, tile.times, at) for tile, at in places]
 
     @property
     def window_length(self) -> int:
@@ -55,14 +78,15 @@ class Footage:
             (sampling.seed if look.seed is None else look.seed, look.name, self.whole.id),
             [image for picture in look.references for image in self._references(picture)],
             None if look.first_frame is None else self._first_frame(look.first_frame),
+            [output.region for output in self.outputs],
         )
 
     @cached_property
     def _opening(self) -> Recipe:
         clip, frames = self.whole.pieces[0]
         indices = tuple(frames[: self.window_length])
-        stand_in = self.dataset.source.stand_in_frame(clip, indices, None)
-        return Recipe(clip, indices, len(indices), View.whole(self.size), clip.caption, stand_in)
+        stand_in = self.dataset.source_of(clip).stand_in_frame(clip, indices, None)
+        return Recipe(clip, indices, len(indices), View.whole(self.size), clip.caption, stand_in, whole_tiles=True)
 
     def _references(self, picture: Picture) -> list[np.ndarray]:
         if picture == "source":

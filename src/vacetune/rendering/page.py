@@ -25,7 +25,7 @@ _PREVIEW_WIDTH = 416
 def write_page(folder: RenderFolder, rows: Sequence[ManifestRow], footage: Mapping[str, Footage]) -> Path:
     """`footage` is by clip id. A clip that an earlier start rendered from other data is shown without its source."""
     by_clip, by_look = defaultdict(list), defaultdict(list)
-    for row in sorted(rows, key=lambda row: (-row.badness, row.clip, row.look)):
+    for row in sorted(rows, key=lambda row: (-row.badness, row.key)):
         by_clip[row.clip].append(row)
         by_look[row.look].append(row)
     shown = list(by_clip)[:MAX_CLIPS]
@@ -34,7 +34,7 @@ def write_page(folder: RenderFolder, rows: Sequence[ManifestRow], footage: Mappi
     def section(number: int) -> dict[str, Any]:
         id = shown[number]
         previews = _write_previews(folder, footage[id], number) if id in footage else {}
-        looks = sorted(by_clip[id][:MAX_LOOKS], key=lambda row: row.look)
+        looks = sorted(by_clip[id][:MAX_LOOKS], key=lambda row: row.key)
         return {"id": id, "previews": previews, "looks": looks, "columns": _columns(len(looks[0].drift))}
 
     return write_report(

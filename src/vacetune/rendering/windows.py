@@ -72,4 +72,6 @@ def in_windows(frames: Iterable[Layers], spans: Sequence[range], length: int) ->
 def frames_of(dataset: PlateDataset, whole: WholeClip, size: Size) -> Iterator[Layers]:
     """Each frame as `PlateDataset.draw` gives it, with the whole field of view."""
     for clip, frames in whole.pieces:
-        yield from dataset.stream(Recipe(clip, tuple(frames), len(frames), View.whole(size), clip.caption))
+        yield from dataset.stream(
+            Recipe(clip, tuple(frames), len(frames), View.whole(size), clip.caption, whole_tiles=True)
+        )

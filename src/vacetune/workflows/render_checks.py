@@ -7,6 +7,7 @@ from vacetune.config.schema import RunConfig
 from vacetune.data.sources.base import Source
 from vacetune.errors import UserError
 from vacetune.notices import listed, notice
+from vacetune.rendering.destination import Destination
 from vacetune.rendering.folder import RenderFolder
 from vacetune.rendering.footage import Footage
 from vacetune.rendering.looks import DEFAULT_LOOK, Look
@@ -20,14 +21,14 @@ _SAME_RATE = 0.05
 
 
 def require_a_place(folder: RenderFolder, source: Source) -> None:
-    if folder.path.resolve().is_relative_to(source.root.resolve()):
+    if any(folder.path.resolve().is_relative_to(each.root.resolve()) for each in source.members.values()):
         raise UserError(f"out={folder.path} lies within the data, which is never written to. Choose another folder.")
     folder.require_ours()
 
 
 def require_suitable(config: RunConfig, record: RunRecord, footage: Sequence[Footage], looks: Sequence[Look]) -> None:
     """Whether the looks can be made of this footage, and whether the run was trained for the job."""
-    clips = [each.whole.first for each in footage]
+    clips, members = [each.whole.first for each in footage], config.data.members
     for look in looks:
         if look.first_frame == "source" and (blind := [clip.id for clip in clips if "target" not in clip.layers]):
             raise UserError(
@@ -36,7 +37,7 @@ def require_suitable(config: RunConfig, record: RunRecord, footage: Sequence[Foo
             )
         if "source" in look.references:
             require_references(config, clips)
-            bare = [clip.id for clip in clips if not (clip.references or config.data.reference_frame)]
+            bare = [clip.id for clip in clips if not (clip.references or members[clip.source].reference_frame)]
             if bare and look != DEFAULT_LOOK:
                 notice(
                     f"The look {look.name} has `reference: source`, but {listed(bare)} has no reference, and gets "
@@ -71,9 +72,9 @@ def _warn_of_untrained_continuation(task: dict[str, Any], overlap: int, looks: S
         notice(f"render.overlap is {overlap}, and the run was trained to continue from {counts} frames.")
 
 
-def claim_folder(folder: RenderFolder, inference: Inference, looks: Sequence[Look]) -> None:
+def claim_folder(folder: RenderFolder, inference: Inference, looks: Sequence[Look], destination: Destination) -> None:
     """Note in the folder what its videos are made with. One that was made with anything else is refused."""
-    settings, own_looks = _settings(inference), {look.name: look.digest() for look in looks}
+    settings, own_looks = _settings(inference) | destination.identity(), {look.name: look.digest() for look in looks}
     stored = folder.read_settings() or {**settings, "looks": {}}
     earlier_looks = stored.pop("looks")
     lines = [line for _, line in differences(stored, settings)]
@@ -106,7 +107,7 @@ def _settings(inference: Inference) -> dict[str, Any]:
         "plugins": config.plugins(),
         "model": {key: tree["model"].get(key) for key in ("dtype", "wan_precision", "boundary")},
         "memory": {"fp8": config.memory.fp8},
-        "data": {key: tree["data"][key] for key in ("max_seg_id", "reference_frame")},
+        "data": {key: tree["data"][key] for key in ("max_seg_id", "reference_frame", "grid")},
         "frames": {"count": config.frames.count},
         "sampling": tree["sampling"] | {"loras": loras},
     }

@@ -1,0 +1,114 @@
+"""Completing a dataset around its rendered videos: the rows, the copied features and all else of the source."""
+
+import io
+import shutil
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import accumulate, product
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from PIL import Image
+
+from vacetune.console import with_progress
+from vacetune.data.lerobot.meta_writing import Measured, write_meta
+from vacetune.data.lerobot.selection import Selection
+from vacetune.data.lerobot.statistics import histogram_of
+from vacetune.data.lerobot.tables import flat, open_table, rows_by_episode
+from vacetune.data.media.video import read_frames
+from vacetune.storage.files import flush, folders_under, visible_entries
+from vacetune.threads import cores, prefetch_map
+
+FramesFile = Callable[[int, str], Path]  # the rendered video of an episode's number and a camera
+
+
+def write_dataset(selection: Selection, folder: Path, rendered_file: FramesFile) -> None:
+    """`folder` already holds the rendered videos. All that is written is flushed to the disk."""
+    shutil.rmtree(folder / "meta", ignore_errors=True)
+    _copy_other_files(selection, folder)
+    numbers = range(len(selection.episodes))
+    copies = {
+        selection.picture_path(number, name): selection.source.picture_file(selection.episodes[number], name)
+        for number, name in product(numbers, selection.copied)
+    }
+    for path, original in copies.items():
+        _copy(original, folder / path)
+    videos = list(product(numbers, selection.rendered))
+
+    def histogram(video: tuple[int, str]) -> np.ndarray:
+        return histogram_of(read_frames(rendered_file(*video), range(selection.episodes[video[0]].length)))
+
+    histograms = with_progress("Measuring image statistics", prefetch_map(histogram, videos, cores()), len(videos))
+    measured = Measured(dict(zip(videos, histograms, strict=True)), _write_rows(selection, folder, rendered_file))
+    write_meta(selection, folder, measured)
+    for written in folder.rglob("*"):
+        flush(written)
+
+
+def _write_rows(selection: Selection, folder: Path, rendered_file: FramesFile) -> dict[str, list[np.ndarray]]:
+    """Only `episode_index`, `index` and rendered images change. Returns each numeric column, episode by episode."""
+    episodes, files, columns = selection.episodes, defaultdict(list), defaultdict(list)
+    starts = [0, *accumulate(episode.length for episode in episodes)]
+    for number in range(len(episodes)):
+        files[selection.data_path(number)].append(number)
+    for path, numbers in files.items():
+        original = selection.source.data_file(episodes[numbers[0]])
+        with open_table(original) as file:
+            whole, places = file.read(), rows_by_episode(original)
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        with pq.ParquetWriter(folder / path, whole.schema) as writer:
+            for number in numbers:
+                rows = places[episodes[number].episode_index].rows
+                table = _with_column(whole.slice(rows.start, len(rows)), "episode_index", [number] * len(rows))
+                table = _with_column(table, "index", list(range(starts[number], starts[number + 1])))
+                for camera in filter(selection.is_images, selection.rendered):
+                    frames = read_frames(rendered_file(number, camera), range(len(rows)))
+                    table = _with_column(table, camera, list(map(_image_cell, frames, table[camera].to_pylist())))
+                writer.write_table(table)
+                for name in table.column_names:
+                    if (values := _numbers_of(table[name])) is not None:
+                        columns[name].append((number, values))
+    return {name: [values for _, values in sorted(parts, key=lambda part: part[0])] for name, parts in columns.items()}
+
+
+def _with_column(table: pa.Table, name: str, values: list[object]) -> pa.Table:
+    if name not in table.column_names:
+        return table
+    field = table.schema.field(name)
+    is_a_list = isinstance(field.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    cells = [[value] for value in values] if is_a_list else values
+    return table.set_column(table.column_names.index(name), field, pa.array(cells, field.type))
+
+
+def _image_cell(frame: np.ndarray, original: dict[str, object]) -> dict[str, object]:
+    Image.fromarray(frame).save(png := io.BytesIO(), "PNG")
+    return original | {"bytes": png.getvalue()}
+
+
+def _numbers_of(column: pa.ChunkedArray) -> np.ndarray | None:
+    """Rows x width, or None for a column of anything else. Whole maps are too large to keep for all episodes."""
+    if pa.types.is_struct(column.type):
+        return None
+    values = flat(column)
+    is_a_table = values.dtype.kind in "fiub" and 0 < values.size <= 4096 * len(column) and not values.size % len(column)
+    return values.reshape(len(column), -1).copy() if is_a_table else None
+
+
+def _copy_other_files(selection: Selection, folder: Path) -> None:
+    """Such as the README, the tasks and `meta/modality.json`. What is written anew is then written over them."""
+    source = selection.source
+    templates = filter(None, (source.info.data_path, source.info.video_path))
+    left_out = {"data", "videos", "images", *(PurePosixPath(template).parts[0] for template in templates)}
+    tops = [path for path in visible_entries(source.root) if path.name not in left_out]
+    below = [path for top in tops if top.is_dir() for each in folders_under(top) for path in visible_entries(each)]
+    for path in (*tops, *below):
+        if path.is_file() and not path.is_relative_to(source.root / "meta" / "episodes"):
+            _copy(path, folder / path.relative_to(source.root))
+
+
+def _copy(original: Path, copy: Path) -> None:
+    """Never a link, through which a later edit of the copy would reach the source."""
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(original, copy)

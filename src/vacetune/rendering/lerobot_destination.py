@@ -1,0 +1,87 @@
+"""A LeRobot dataset for each look. It is built in a hidden folder, and gets its name only when it is complete."""
+
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vacetune.console import say
+from vacetune.data.lerobot.selection import Selection
+from vacetune.data.lerobot.writing import write_dataset
+from vacetune.data.media.video_writer import video_writer
+from vacetune.rendering.destination import Writer, has_size
+from vacetune.rendering.folder import ManifestRow
+from vacetune.rendering.footage import Output
+from vacetune.storage.files import digest, flush
+
+_KEY_INTERVAL = 2  # as in lerobot's own videos, of which a policy's loader reads single frames
+
+
+@dataclass(frozen=True)
+class LeRobotDatasets:
+    """Videos are written at their final places within the hidden folder. Images wait as lossless videos beside it."""
+
+    root: Path
+    selection: Selection
+
+    def identity(self) -> dict[str, Any]:
+        selection = self.selection
+        episodes = f"{len(selection.episodes)} ({digest([each.episode_index for each in selection.episodes])[:12]})"
+        return {"format": "lerobot", "episodes": episodes, "cameras": selection.rendered}
+
+    def intact(self, rows: Sequence[ManifestRow]) -> list[ManifestRow]:
+        """A finished dataset that has lost a video is incomplete, so it goes back into hiding."""
+        for look in {row.look for row in rows}:
+            own = [row for row in rows if row.look == look]
+            is_whole = len(own) == len(self.selection.episodes) * len(self.selection.rendered)
+            if (self.root / look).exists() and not (is_whole and all(map(self._is_in_its_dataset, own))):
+                self._unfinished(look).parent.mkdir(exist_ok=True)
+                (self.root / look).rename(self._unfinished(look))
+        return [
+            row
+            for row in rows
+            if (self.root / row.look).exists()
+            or has_size(self._file(row.look, row.episode_index or 0, row.camera or ""), row.bytes)
+        ]
+
+    def writer(self, look: str, output: Output) -> Writer:
+        number, clip = self.selection.number_of(output.clip.episode), output.clip
+        # lerobot finds a row's frame by its timestamp, so frames start as late as the rows do.
+        late = self.selection.late_frames[number]
+        times = [(late + place) / clip.fps for place in range(clip.frames)] if late else None
+        return video_writer(self._file(look, number, str(clip.camera)), clip.fps, times, True, _KEY_INTERVAL)
+
+    def described(self, look: str, output: Output) -> dict[str, Any]:
+        number, camera = self.selection.number_of(output.clip.episode), str(output.clip.camera)
+        return {
+            "path": f"{look}/{self.selection.picture_path(number, camera)}",
+            "bytes": self._file(look, number, camera).stat().st_size,
+            "episode_index": number,
+            "source_episode_index": self.selection.episodes[number].episode_index,
+        }
+
+    def finish(self, look: str) -> None:
+        if not (self.root / look).exists():
+            write_dataset(
+                self.selection, self._unfinished(look), lambda number, camera: self._file(look, number, camera)
+            )
+            self._unfinished(look).rename(self.root / look)
+            flush(self.root)
+        shutil.rmtree(self._unfinished(f".images-{look}"), ignore_errors=True)
+        with suppress(OSError):  # other looks may be in it
+            self._unfinished(look).parent.rmdir()
+        say(f"Dataset: {self.root / look}")
+
+    def _unfinished(self, name: str) -> Path:
+        return self.root / ".unfinished" / name
+
+    def _file(self, look: str, number: int, camera: str) -> Path:
+        if self.selection.is_images(camera):
+            return self._unfinished(f".images-{look}") / f"{number}-{self.selection.rendered.index(camera)}.mkv"
+        return self._unfinished(look) / self.selection.picture_path(number, camera)
+
+    def _is_in_its_dataset(self, row: ManifestRow) -> bool:
+        path = self.root / row.path
+        return path.exists() if self.selection.is_images(row.camera or "") else has_size(path, row.bytes)

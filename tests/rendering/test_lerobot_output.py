@@ -1,0 +1,192 @@
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support import driver
+from tests.support.cli import QUICK, ROOT, inputs, train
+from tests.support.episodes import manifest, render
+from tests.support.lerobot import (
+    CAMERAS,
+    DEPTH,
+    LEROBOT,
+    SIDE,
+    TOP,
+    WRIST,
+    dataset,
+    edit_episodes,
+    episodes_of,
+    frames_of,
+    info_of,
+    pictures_of,
+    rows_of,
+)
+from tests.support.media import decode
+from tests.support.processes import launch
+from vacetune.wan.encoders import VideoEncoder
+
+AS_LEROBOT = [*LEROBOT, "format=lerobot"]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    home = tmp_path_factory.mktemp("gray")
+    words = [
+        f"data.root={dataset(root=home / 'robot')}",
+        f"cache.dir={home / 'cache'}",
+        "control=gray",
+        "task=episodes",
+    ]
+    return train(home / "run", *QUICK, *LEROBOT, *words, "validation.every=0", "sampling.steps=1").folder
+
+
+@pytest.fixture
+def echo(monkeypatch):
+    """A model that gives back its control, which is the source in grey."""
+    seen, real = [], VideoEncoder.encode_control
+    monkeypatch.setattr(VideoEncoder, "encode_control", lambda vae, x: seen.append(x.control) or real(vae, x))
+    monkeypatch.setattr(VideoEncoder, "decode", lambda vae, latents: seen[-1].copy())
+    return "render.anchor=false"
+
+
+def files(root):
+    return {path.relative_to(root).as_posix(): path.read_bytes() for path in Path(root).rglob("*") if path.is_file()}
+
+
+def assert_is_the_grey_source(video, episode, length, camera=0):
+    expected = frames_of(episode, length, camera) @ [0.299, 0.587, 0.114]
+    assert video.shape == (length, 64, 96, 3) and np.abs(video - expected[..., None]).max() < 2.5
+
+
+@pytest.mark.parametrize(
+    ("version", "images"), [("v2.0", False), ("v2.1", False), ("v2.1", True), ("v3.0", False), ("v3.0", True)]
+)
+def test_only_the_rendered_frames_and_their_statistics_change(run, echo, version, images):
+    before = files(dataset(version, cameras=(TOP, WRIST), images=images, depth=True))
+    render(run, *AS_LEROBOT, f"data.cameras=[{TOP}]", echo)
+    out, info = "out/default", info_of("out/default")
+    assert files("robot") == before and not Path("out/.unfinished").exists()
+    assert rows_of(out).drop([TOP] * images).equals(rows_of("robot").drop([TOP] * images))
+    assert (info["codebase_version"], info["mine"], info["total_frames"]) == (version, {"a": [1]}, 24)
+    assert images or info["features"][TOP]["info"] == {"video.codec": "h264", "video.pix_fmt": "yuv420p", "mine": 1}
+    assert info.get("total_videos") == {"v3.0": None}.get(version, 0 if images else 9)
+    copied = [name for name in before if WRIST in name or DEPTH in name or "modality" in name or "tasks" in name]
+    assert len(copied) > 1 and all(files(out)[name] == before[name] for name in copied)
+    videos = [pictures_of(out, episode, TOP) for episode in range(3)]
+    for episode, (row, original) in enumerate(zip(episodes_of(out), episodes_of("robot"), strict=True)):
+        assert_is_the_grey_source(videos[episode], episode, 7 + episode)
+        assert {key: value for key, value in original.items() if TOP not in key}.items() <= row.items()
+        if version != "v2.0":
+            assert np.ravel(row[f"stats/{TOP}/mean"]) == pytest.approx(videos[episode].mean(axis=(0, 1, 2)) / 255)
+    if version != "v2.1":
+        found, pixels = (
+            json.loads(Path(out, "meta/stats.json").read_text()),
+            np.concatenate(videos).reshape(-1, 3) / 255,
+        )
+        for name in ("min", "max", "mean", "std"):
+            assert np.ravel(found[TOP][name]) == pytest.approx(getattr(pixels, name)(axis=0))
+        assert found["action"] == json.loads(before["meta/stats.json"])["action"]
+    assert all(Path("out", row["path"]).exists() for row in manifest())
+
+
+@pytest.mark.parametrize("version", ["v2.0", "v2.1", "v3.0"])
+def test_a_subset_is_renumbered_and_mapped_to_its_source(run, echo, version):
+    root = dataset(version, (7, 8, 9, 10), (TOP, WRIST))
+    if version == "v3.0":
+        edit_episodes(lambda rows: rows[0].update({f"videos/{TOP}/file_index": 5}))
+    else:
+        next(root.rglob(f"{TOP}/episode_000000.mp4")).unlink()
+    render(run, *AS_LEROBOT, f"data.cameras=[{TOP}]", "data.on_error=skip", "clips=2", echo)
+    out, rows, info = "out/default", rows_of("out/default"), info_of("out/default")
+    assert [(row["episode_index"], row["source_episode_index"]) for row in manifest()] == [(0, 1), (1, 2)]
+    assert rows["index"].to_pylist() == list(range(17)) and rows["episode_index"].to_pylist() == [0] * 8 + [1] * 9
+    assert rows.drop(["index", "episode_index"]).equals(rows_of(root).slice(7, 17).drop(["index", "episode_index"]))
+    assert (info["total_episodes"], info["total_frames"], info["splits"]) == (2, 17, {"train": "0:2"})
+    assert_is_the_grey_source(pictures_of(out, 1, TOP), 2, 9)
+    assert np.array_equal(pictures_of(out, 1, WRIST), frames_of(2, 9, 1))
+    if version != "v2.0":
+        assert [episodes_of(out)[1][f"stats/{name}/min"] for name in ("index", "episode_index")] == [[8], [1]]
+    if version != "v2.1":
+        found = json.loads(Path(out, "meta/stats.json").read_text())
+        assert found["action"]["mean"] == pytest.approx(np.mean(rows["action"].to_pylist(), axis=0))
+    if version == "v3.0":
+        assert found[WRIST]["mean"][0] == [[pytest.approx((8 * 40 + 9 * 80) / 17 / 255)]]
+
+
+def test_a_grid_is_cut_apart_again(run, echo):
+    dataset(cameras=CAMERAS)
+    render(run, *AS_LEROBOT, "data.grid=true", echo)
+    render(run, *LEROBOT, "data.grid=true", "clips=1", echo, out="plain")
+    for camera, name in enumerate(CAMERAS):
+        assert_is_the_grey_source(pictures_of("out/default", 2, name), 2, 9, camera)
+        assert_is_the_grey_source(decode(f"plain/default/episode_000000/{name}.mp4"), 0, 7, camera)
+    assert [(row["clip"], row["camera"]) for row in manifest("plain")] == [
+        ("episode_000000", x) for x in sorted(CAMERAS)
+    ]
+
+
+def test_a_dataset_is_complete_or_not_there(run):
+    dataset(cameras=(TOP, WRIST))
+    render(run, *AS_LEROBOT)
+    launch(f"run={run}", *AS_LEROBOT, "out=killed", main=driver.render, ok=False, AT="window 6", DO="SIGKILL")
+    assert len(manifest("killed")) == 2 and not Path("killed/default").exists()
+    assert "2 of 6 videos are already done" in render(run, *AS_LEROBOT, out="killed")
+    assert files("killed/default") == files("out/default")
+    Path("killed", manifest("killed")[3]["path"]).unlink()
+    assert "5 of 6 videos are already done" in render(run, *AS_LEROBOT, out="killed")
+    assert files("killed/default") == files("out/default")
+    assert "episodes: 3" in render(run, *AS_LEROBOT, "clips=1", status=1)
+    assert "format: lerobot -> mp4" in render(run, *LEROBOT, status=1)
+
+
+def test_what_the_source_lacks_leaves_no_hole(run):
+    root = dataset("v2.1", cameras=CAMERAS)
+    for path in [*root.rglob(f"{SIDE}/*"), *root.rglob(f"{WRIST}/episode_000001.mp4")]:
+        path.unlink()
+    assert "episode_000001 can't go into a new dataset" in render(run, *AS_LEROBOT, f"data.cameras={TOP}", status=1)
+    text = render(run, *AS_LEROBOT, "data.on_error=skip")
+    assert f"no video at all of {SIDE}" in text and "left out: episode_000001" in text
+    assert len(inputs("data=lerobot", "data.root=out/default").clips) == 4
+    assert "Add data=lerobot" in render(run, "format=lerobot", out="no", status=1)
+
+
+def opened_by_lerobot(root):
+    """By lerobot itself, in the environment that `make test-lerobot` installs."""
+    home = Path(os.environ.get("VACETUNE_LEROBOT", ROOT / ".venv-lerobot"))
+    release = "0.4.4" if info_of(root)["codebase_version"] == "v3.0" else "0.3.3"
+    environment = os.environ | {"PYTHONPATH": str(home / release), "HF_HOME": str(Path("hf").absolute())}
+    command = [home / "bin/python", ROOT / "tests/lerobot_oracle/read.py", root, "read.npz"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return np.load("read.npz")
+
+
+@pytest.mark.lerobot
+@pytest.mark.parametrize(
+    ("version", "images", "late"), [("v2.1", False, 0), ("v2.0", True, 0), ("v3.0", False, 1), ("v3.0", True, 0)]
+)
+def test_lerobot_opens_the_result_and_returns_our_frames_with_the_original_actions(run, version, images, late):
+    dataset(version, cameras=(TOP, WRIST), images=images, late=late)
+    render(run, *AS_LEROBOT, "data.grid=true", "clips=2")
+    read = opened_by_lerobot("out/default")
+    assert np.array_equal(read["action"], rows_of("robot")["action"].to_pylist()[:15])
+    for camera in (TOP, WRIST):
+        ours = np.concatenate([pictures_of("out/default", episode, camera) for episode in range(2)])
+        assert np.abs(read[camera].astype(int) - ours).mean(axis=(1, 2, 3)).max() < 1.5
+        assert np.abs(np.diff(ours.astype(int), axis=0)).mean(axis=(1, 2, 3)).max() > 3
+
+
+@pytest.mark.lerobot
+@pytest.mark.parametrize("name", ["g1_v21", "tiny_v30"])
+def test_a_real_dataset_goes_through_both_commands_and_opens_in_lerobot(real, name):
+    source = real / "lerobot" / name
+    words = ["data=lerobot", f"data.root={source}", "data.on_error=skip"]
+    train("run", *QUICK, *words, "task=episodes", "validation.every=0", "frames.count=17")
+    render("run", *words, "format=lerobot", "sampling.steps=1")
+    read, camera = opened_by_lerobot("out/default"), manifest()[0]["camera"]
+    assert np.array_equal(read["action"], rows_of(source)["action"].to_pylist())
+    first = pictures_of("out/default", 0, camera)
+    assert np.abs(read[camera][: len(first)].astype(int) - first[:, :64, :96]).mean() < 1.5
