@@ -12,6 +12,7 @@ from omegaconf import OmegaConf
 from PIL import Image
 
 from tests.support.cli import ROOT, train, vacetune
+from tests.support.lerobot import CAMERAS, dataset
 from tests.support.media import encode, flat, noise
 from vacetune.config import load_config, overrides
 
@@ -58,6 +59,10 @@ def write_what_the_docs_assume():
     Path("looks.yaml").write_text(
         re.search(r"```yaml\n(# looks.*?)```", (ROOT / "docs/rendering.md").read_text(), re.S)[1]
     )
+    Path("mix.yaml").write_text(
+        re.search(r"```yaml\n(# mix.*?)```", (ROOT / "docs/robot-data.md").read_text(), re.S)[1]
+    )
+    dataset(root="my_robot", cameras=CAMERAS[:2], lengths=(5, 6))
     Image.fromarray(noise(64, 96, 3)).save("wood.png")
     Path("my_pairs/metadata.csv").write_text("video,prompt,vace_video\nrgb.mp4,A robot.,../my_footage/seg.mp4\n")
     Path("my_videos/rgb.txt").write_text("A robot.")
