@@ -22,6 +22,7 @@ from benchmarks.step import compare, measure, parse_shape
 from vacetune.console import say
 from vacetune.data.types import Shape
 from vacetune.distributed.devices import set_determinism
+from vacetune.distributed.ranks import Ranks
 from vacetune.preflight.rehearsal import random_batch
 from vacetune.preflight.timing import seconds_of, warm_seconds_of
 from vacetune.storage.tensors import tensors_digest
@@ -61,7 +62,10 @@ def kernels(models: Models, shape: Shape) -> bool:
     """Every kernel that suits the card agrees with fp32 and repeats. Also how much filling the waves gains."""
     set_determinism(True)
     storage, trainer = WeightStorage(models.device, torch.bfloat16), our_sections(models).trainer
-    job, passed = attention_job(empty_denoiser(models.weights("denoiser")), storage, trainer, tokens_of(shape)), True
+    job, passed = (
+        attention_job(empty_denoiser(models.weights("denoiser")), storage, trainer, tokens_of(shape), Ranks()),
+        True,
+    )
     inputs = job.inputs(job.tokens)
     for with_gradients in (True, False):
         for kernel in [each for each in job.candidates(with_gradients) if each != "efficient"]:

@@ -38,10 +38,12 @@ CASES = [
     ("4090", 1, "experiment=gpu_24gb"),
     ("A100-40", 8, "experiment=gpus_8"),
     ("H100", 8, "experiment=gpus_8 adapter=full"),
+    ("A100-40", 8, "experiment=gpus_8_720p"),
+    ("4090", 8, f"model=vace_1_3b {AT_720P} trainer.sequence_parallel=8"),
 ]
 
 
-def rank_0_of(count: int) -> Ranks:
+def rank_0_of(count: int, sharing: int) -> Ranks:
     """The other ranks are torch's `fake` process group, which answers every collective at once."""
     devices.prepare_card(0)
     if count > 1:
@@ -49,7 +51,9 @@ def rank_0_of(count: int) -> Ranks:
 
         torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=count)
         Ranks.gather = lambda self, value: [value] * count
-    return Ranks(world_size=count, device_name="cuda:0")
+    group = torch.distributed.new_subgroups(sharing)[0] if sharing > 1 else None
+    sequence = Ranks(world_size=sharing, device_name="cuda:0", device_group=group)
+    return Ranks(world_size=count, device_name="cuda:0", sequence=sequence)
 
 
 def peak_gb(work: Any) -> float:
@@ -61,8 +65,8 @@ def peak_gb(work: Any) -> float:
 def measure(words: Sequence[str], count: int) -> dict[str, Any]:
     """Within the null GPU: two steps of two micro-batches, then validation and the VAE, then one step more."""
     warnings.simplefilter("ignore", FutureWarning)
-    ranks = rank_0_of(count)
     config = load_config("frames.count=81", *words).settled([], count)
+    ranks = rank_0_of(count, config.trainer.sequence_parallel)
     shape = Shape(config.frames.count, Size(config.size.height, config.size.width), references=1)
     set_determinism(config.trainer.deterministic)
     weights = RandomWeights.published("denoiser", config.model.width, ranks.device)

@@ -78,7 +78,7 @@ def ours(models: Models, shape: Shape, steps: int, in_text: list[float]) -> Cont
     sections, vae, control = our_sections(models), models.vae(), _control(shape)
     set_determinism(True)
     denoiser = load_for_inference(models.weights("denoiser"), vae.storage, None)
-    job = attention_job(denoiser, vae.storage, sections.trainer, tokens_of(shape))
+    job = attention_job(denoiser, vae.storage, sections.trainer, tokens_of(shape), Ranks())
     denoiser.folds_text = job.has_text_bias
     denoiser.use_kernels(choose_kernels(job, "auto", Ranks(device_name=str(models.device)), trains=False))
     sampling = SamplingConfig.model_construct(

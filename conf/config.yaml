@@ -66,7 +66,8 @@ trainer:
   attention: auto  # the fastest that suits; or flash, flash3, flash4, cudnn, efficient, math
   fold_text: null  # attend to the caption's padding as two keys; null is on for the CPU only
   sharding: auto  # or none, fsdp; auto shards 14B models and adapter=full
-  timeout_minutes: 30  # for the collectives within a step
+  sequence_parallel: 1  # how many ranks share the tokens of one sample
+  timeout_minutes: 30  # how long a rank may be out of contact, or keep the others waiting within a step
 
 memory:
   recompute: auto  # activation checkpointing: none, selective, full, or the least that fits

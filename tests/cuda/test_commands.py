@@ -119,6 +119,34 @@ def test_two_nccl_ranks_issue_the_same_collectives(short, words, kinds):
     assert len(list(Path("rendered").rglob("*.mp4"))) == 3
 
 
+def exchanges(rank):
+    """The calls of one rank, with those of an all-to-all apart, as (peer, count, type) by direction."""
+    lines = [line.split() for line in Path(f"nccl-{rank}.log").read_text().splitlines()]
+    paired = {kind: [line[1:] for line in lines if line[0] == kind] for kind in ("send", "receive")}
+    return [line[0] if line[0] in paired else line for line in lines if line[0] != "receive"], paired
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["adapter=full", "memory.recompute=selective"],
+        pytest.param(
+            ["trainer.compile=true", "memory.recompute=selective", "augment.reference_dropout.probability=0"],
+            marks=pytest.mark.full_size,
+        ),
+    ],
+)
+def test_ranks_that_share_unequal_parts_of_a_sample_send_what_the_other_receives(short, words):
+    words = [*short, *words, "trainer.sequence_parallel=2", "validation.clips=1", "hydra.run.dir=run"]
+    lines = [["train", *words], ["render", "run=run", "out=rendered", "clips=1", "trainer.sequence_parallel=2"]]
+    for line in lines:
+        null_gpu.vacetune(*line, ranks=2, NULL_NCCL_LOG="nccl-RANK.log")
+    (order, first), (other_order, second) = exchanges(0), exchanges(1)
+    assert order == other_order and order.count("send") > 100
+    for sender, receiver, to, origin in ((first, second, "1", "0"), (second, first, "0", "1")):
+        assert [x[1:] for x in sender["send"] if x[0] == to] == [x[1:] for x in receiver["receive"] if x[0] == origin]
+
+
 def on_a_large_disk(words):
     shutil.disk_usage = lambda folder: SimpleNamespace(free=1e12)
     command(words)

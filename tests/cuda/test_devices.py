@@ -7,7 +7,7 @@ import torch
 
 from tests.support import null_gpu
 from tests.support.cli import QUICK, record, train
-from vacetune.distributed.ranks import join
+from vacetune.distributed.joining import join
 from vacetune.training.uploads import Upload
 from vacetune.wan.batch import Batch
 

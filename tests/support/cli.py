@@ -7,8 +7,10 @@ from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 from safetensors.torch import load_file
 
+from tests.support import mini
 from vacetune import cli
 from vacetune.config import load_config
 from vacetune.distributed.ranks import Ranks
@@ -79,3 +81,10 @@ def adapter(folder):
 def assert_same_run(one, other):
     assert (Path(one) / "adapter.safetensors").read_bytes() == (Path(other) / "adapter.safetensors").read_bytes()
     assert rows(one) == rows(other)
+
+
+def assert_close_run(one, other):
+    """As close as another order of the same sums leaves them."""
+    for name in ("train/loss", "train/grad_norm", "val/loss", "val/psnr"):
+        assert column(one, name) == pytest.approx(column(other, name), rel=2e-3)
+    assert mini.relative_error(adapter(one), adapter(other)) < 2e-3

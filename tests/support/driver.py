@@ -1,5 +1,6 @@
 """`train.py` with a hand on the process: it notes each step's inputs, and dies, fails or signals when told to."""
 
+import errno
 import json
 import os
 import signal
@@ -19,6 +20,8 @@ def reached(place, step):
     if os.environ.get("AT") == f"{place} {step}" and int(os.environ.get("ON_RANK", 0)) == rank():
         if os.environ["DO"] == "raise":
             raise RuntimeError("a fault on one rank")
+        if os.environ["DO"] == "disk full":
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         os.kill(os.getpid(), getattr(signal, os.environ["DO"]))
 
 

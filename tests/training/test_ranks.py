@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import mini
-from tests.support.cli import QUICK, ROOT, adapter, assert_same_run, column, rows, train, vacetune
+from tests.support.cli import QUICK, ROOT, assert_close_run, assert_same_run, column, rows, train, vacetune
 from tests.support.media import BUNDLES, bundle, window
 from tests.support.processes import TORCHRUN, execute, free_port, launch
 
@@ -24,12 +23,6 @@ def inputs_by_step(folder):
     for note in notes(folder):
         steps[note["step"]] += note["inputs"]
     return {step: sorted(inputs) for step, inputs in steps.items()}
-
-
-def assert_close_run(one, other):
-    for name in ("train/loss", "train/grad_norm", "val/loss", "val/psnr"):
-        assert column(one, name) == pytest.approx(column(other, name), rel=2e-3)
-    assert mini.relative_error(adapter(one), adapter(other)) < 2e-3
 
 
 @pytest.fixture(scope="module")

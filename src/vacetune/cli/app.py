@@ -24,7 +24,7 @@ from vacetune.cli.words import flags_and_overrides
 from vacetune.config import overrides
 from vacetune.config.overrides import GROUPS, key_of
 from vacetune.config.stored import stored_choices, stored_run
-from vacetune.distributed import launcher, ranks
+from vacetune.distributed import joining, launcher
 from vacetune.errors import Diverged, Stopped, UserError
 
 _BOOKKEEPING = {".hydra", ".lock"}
@@ -49,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         exit_with(explained(error), 1)
     except KeyboardInterrupt:
         exit_with("Interrupted.", 130)
-    return ranks.leave()
+    return joining.leave()
 
 
 def _launch(command: str, words: list[str]) -> None:

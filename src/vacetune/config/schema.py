@@ -1,5 +1,6 @@
 """The config tree as typed objects."""
 
+import math
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from typing import Annotated, Any, Self, TypeVar
@@ -88,13 +89,15 @@ class RunConfig(Settings):
         return self
 
     def global_batch_size(self, world_size: int) -> int:
-        """The set one, which must divide among the ranks; or else the model's own, rounded up until it does."""
-        size = self.trainer.batch_size
-        if size and size % world_size:
-            below = size // world_size * world_size
-            nearest = " or ".join(str(each) for each in (below, below + world_size) if each)
-            raise UserError(f"trainer.batch_size={size} doesn't divide among {world_size} ranks. Use {nearest}.")
-        return size or -(-self.model.default_batch_size // world_size) * world_size
+        """The set one, which must divide among the sequence groups; or else the model's own, rounded up to fit."""
+        size, sharing = self.trainer.batch_size, math.gcd(self.trainer.sequence_parallel, world_size)
+        replicas = world_size // sharing
+        if size and size % replicas:
+            below = size // replicas * replicas
+            nearest = " or ".join(str(each) for each in (below, below + replicas) if each)
+            among = f"{replicas} ranks" if sharing == 1 else f"{replicas} groups of {sharing} ranks"
+            raise UserError(f"trainer.batch_size={size} doesn't divide among {among}. Use {nearest}.")
+        return size or -(-self.model.default_batch_size // replicas) * replicas
 
     def settled(self, clips: Sequence[Clip], world_size: int, earlier: Mapping[str, Any] | None = None) -> Self:
         """With the values that were left to us written out: the frame count, the batch and the schedule's lengths.

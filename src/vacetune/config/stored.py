@@ -1,12 +1,14 @@
 """The config of a stored run, with the user's overrides laid over it."""
 
 import copy
+import math
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vacetune.config.overrides import GROUPS, key_of, options_of, value_of
 from vacetune.console import say
+from vacetune.distributed import launcher
 from vacetune.errors import UserError
 
 if TYPE_CHECKING:
@@ -67,6 +69,9 @@ def laid_over(
             destination[name] = source[name]
         else:
             destination.pop(name, None)
+    if "trainer.sequence_parallel" not in map(key_of, overrides):
+        # The stored layout was for other ranks, so as much of it is kept as these allow.
+        tree["trainer"]["sequence_parallel"] = math.gcd(tree["trainer"]["sequence_parallel"], launcher.world_size())
     tree["model"]["preset"] = composed["model"].get("preset", {})
     return tree
 
@@ -84,6 +89,9 @@ def adapted_for_inference(config: "RunConfig", record: "RunRecord", typed: Colle
     if isinstance(config.data, Pairs) and record.data.greys_masked and "data.grey_masked" not in typed:
         data["grey_masked"] = True
     changes: dict[str, Any] = {"data": config.data.replace(**data)}
+    if "trainer.sequence_parallel" not in typed:
+        # Without gradients a sample needs far less memory, and each rank is quicker with clips of its own.
+        changes["trainer"] = config.trainer.replace(sequence_parallel=1)
     if "seed" in typed and "sampling.seed" not in typed:
         changes["sampling"] = config.sampling.replace(seed=config.seed)
     if "control" not in typed and not config.data.can_supply(config.control) and config.data.can_supply(Given):

@@ -1,22 +1,17 @@
-"""The processes of one job, and how they agree. torch is imported only on joining, so data commands start quickly."""
+"""The processes of one job, and how they agree. torch is imported on first use, so data commands start quickly."""
 
 import secrets
-import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from vacetune.distributed import devices, launcher
 from vacetune.errors import UserError
 
 if TYPE_CHECKING:
     import torch
 
 Item = TypeVar("Item")
-# A download or a cache fill can take days. A rank that dies closes its sockets, which ends the wait at once.
-_CPU_GROUP_TIMEOUT = timedelta(days=14)
 
 
 @dataclass(frozen=True)
@@ -32,6 +27,8 @@ class Ranks:
     local_rank: int = 0
     device_name: str = "cpu"
     cpu_group: Any = None  # gloo, for everything but gradients and weights
+    device_group: Any = None  # for tensors on the device; None is the default group
+    sequence: "Ranks | None" = None  # see `sequence_group`
 
     @property
     def device(self) -> "torch.device":
@@ -47,12 +44,29 @@ class Ranks:
         """This rank's share of the items: every `world_size`-th one."""
         return items[self.rank :: self.world_size]
 
+    @property
+    def sequence_group(self) -> "Ranks":
+        """The neighbouring ranks that share each sample's tokens with this one. They all get the same samples."""
+        return self.sequence or Ranks(device_name=self.device_name)
+
+    @property
+    def replicas(self) -> int:
+        """The number of sequence groups, which is the data-parallel size."""
+        return self.world_size // self.sequence_group.world_size
+
+    @property
+    def replica(self) -> int:
+        """The number of this rank's sequence group."""
+        return self.rank // self.sequence_group.world_size
+
+    def replica_shard(self, items: Sequence[Item]) -> Sequence[Item]:
+        """The share of this rank's sequence group, for work that goes through the denoiser."""
+        return items[self.replica :: self.replicas]
+
     def padded_shard(self, items: Sequence[Item]) -> list[Item]:
-        """As `shard`, but padded with repeats, because a sharded model needs as many passes from every rank."""
-        return [
-            items[place % len(items)]
-            for place in range(self.rank, -(-len(items) // self.world_size) * self.world_size, self.world_size)
-        ]
+        """As `replica_shard`, but padded with repeats, because a sharded model needs as many passes from each rank."""
+        places = range(self.replica, -(-len(items) // self.replicas) * self.replicas, self.replicas)
+        return [items[place % len(items)] for place in places]
 
     def gather(self, value: Item) -> list[Item]:
         """Every rank's value, in rank order."""
@@ -75,9 +89,12 @@ class Ranks:
         try:
             outcome: tuple[Any, Exception | None] = work(), None
         except (UserError, OSError) as error:
+            if getattr(error, "ranks_told", 0) >= self.world_size:
+                raise  # by a call within `work`, so no rank is waiting for it
             outcome = None, error
         outcomes = self.gather(outcome)
         if failure := next((error for _, error in outcomes if error), None):
+            failure.ranks_told = self.world_size  # type: ignore[attr-defined]
             raise failure
         return [result for result, _ in outcomes]
 
@@ -91,6 +108,14 @@ class Ranks:
         """Run `work` on the first rank, and give its result to all."""
         results: list[Any] = self.run_on_all(lambda: work() if self.is_main else None)
         return results[0]
+
+    def run_in_groups(self, work: Callable[[], Item]) -> list[Item]:
+        """As `run_on_all`, for work in which each sequence group calls the denoiser at its own pace."""
+        return self.run_on_all(lambda: self.sequence_group.run_together(work))
+
+    def agree_to_go_on(self) -> None:
+        """Within `run_on_all`, raise what another rank has met, before an exchange in which it would never arrive."""
+        self.run_on_all(lambda: None)
 
     def require_shared(self, folder: Path, key: str) -> None:
         """Refuse a folder that not every rank sees. `key` is the setting that names it."""
@@ -108,72 +133,3 @@ def _leave_token(folder: Path) -> str:
     token = folder / f".seen-{secrets.token_hex(8)}"
     token.touch()
     return token.name
-
-
-_joined: list[Ranks] = []
-
-
-def join(timeout_minutes: float, device: devices.DeviceChoice = "auto") -> Ranks:
-    """Join once for the life of the process: a second process group, for a sweep's next job, can hang."""
-    device_type = devices.device_type(device)
-    if not _joined:
-        _joined.append(_connect(timedelta(minutes=timeout_minutes), device_type))
-    if (ranks := _joined[0]).device.type != device_type:
-        raise UserError("The jobs of one sweep share their process, so they need the same trainer.device.")
-    return ranks
-
-
-def _connect(timeout: timedelta, device_type: str) -> Ranks:
-    import torch
-    from accelerate import PartialState
-
-    state = PartialState(cpu=device_type == "cpu", timeout=timeout)
-    if state.num_processes != launcher.world_size():
-        raise UserError(
-            f"{launcher.world_size()} processes were launched, but Accelerate joined {state.num_processes}. "
-            "Start them with `accelerate launch --multi_gpu` or torchrun."
-        )
-    group = torch.distributed.new_group(backend="gloo", timeout=_CPU_GROUP_TIMEOUT) if state.num_processes > 1 else None
-    # Accelerate calls the CPU `cpu:0`, which safetensors rejects.
-    device = "cpu" if device_type == "cpu" else f"cuda:{torch.cuda.current_device()}"
-    ranks = Ranks(state.process_index, state.num_processes, state.local_process_index, device, group)
-    if device_type == "cuda":
-        ranks.run_on_all(lambda: devices.prepare_card(ranks.device.index))
-        if ranks.world_size > 1:
-            _require_a_card_each(ranks)
-            _start_nccl(ranks)
-            devices.prepare_card(ranks.device.index)
-    return ranks
-
-
-def _require_a_card_each(ranks: Ranks) -> None:
-    import torch
-
-    card = torch.cuda.get_device_properties(ranks.device)
-    cards = ranks.gather((socket.gethostname(), str(card.uuid), ranks.device.index))
-    if len(set(cards)) < ranks.world_size:
-        raise UserError(
-            f"{ranks.world_size} ranks were started on {len(set(cards))} GPU(s), and NCCL needs one for each. "
-            "Start fewer processes, or check CUDA_VISIBLE_DEVICES."
-        )
-
-
-def _start_nccl(ranks: Ranks) -> None:
-    """NCCL takes its buffers at the first use of each collective. In a first step, no memory would be left for them."""
-    import torch
-
-    part = torch.zeros(2**20, device=ranks.device)
-    whole = part.repeat(ranks.world_size)
-    torch.distributed.all_reduce(whole)
-    torch.distributed.all_gather(list(whole.chunk(ranks.world_size)), part)
-    torch.distributed.reduce_scatter(part, list(whole.chunk(ranks.world_size)))
-    torch.cuda.synchronize(ranks.device)
-
-
-def leave() -> None:
-    """Wait for the other ranks, and close the process group."""
-    if _joined and (ranks := _joined.pop()).world_size > 1:
-        import torch.distributed
-
-        ranks.barrier()
-        torch.distributed.destroy_process_group()

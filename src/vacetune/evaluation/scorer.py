@@ -86,10 +86,10 @@ class Scorer:
             latents = generate(self.model, denoiser_of, conditions, self.sampling, self.ranks.device, advance)
 
         def finish() -> dict[str, Scores]:
-            own = zip(self.ranks.shard(range(len(recipes))), latents, strict=False)
+            own = list(zip(self.ranks.replica_shard(range(len(recipes))), latents, strict=False))
             return {
                 recipes[n].clip.id: self._write_and_score(recipes[n], each, folder / _file_name(n, recipes[n]))
-                for n, each in own
+                for n, each in self.ranks.sequence_group.shard(own)
             }
 
         found = {id: scores for shard in self.ranks.run_on_all(finish) for id, scores in shard.items()}

@@ -11,6 +11,7 @@ from vacetune.training.model_setup import Layout
 from vacetune.wan.block import Block
 from vacetune.wan.kernel_choice import AttentionJob
 from vacetune.wan.loading import empty_denoiser
+from vacetune.wan.sequence_parallel import TokenSplit
 from vacetune.wan.settings import TEXT_TOKENS, Attention
 from vacetune.wan.weights import Weights, load_weights
 
@@ -57,14 +58,18 @@ def other_compile_setting(layout: Layout, weights: Weights, is_compiled: bool) -
     assert isinstance(block, Block)
     load_weights(block, {name: weights[f"blocks.0.{name}"] for name in block.state_dict()}, job.device, job.dtype)
     block.kernels, block.recompute = layout.kernels, layout.recomputation.modes(len(denoiser.all_blocks))[0]
-    x, text, _ = job.inputs(TEXT_TOKENS)
-    time, rope = x.new_zeros(1, 6, denoiser.width), torch.ones(job.tokens, 1, job.head_width // 2, 2, device=job.device)
+    sharing = layout.footprint.sequence_parallel
+    x, text, _ = replace(job, heads=denoiser.heads).inputs(TEXT_TOKENS)
+    # Without its peers, a rank attends within its own stretch. Compiling doesn't change the time of that part.
+    x = x[:, : -(-job.tokens // sharing)].clone()
+    time, rope = x.new_zeros(1, 6, denoiser.width), torch.ones(x.shape[1], 1, job.head_width // 2, 2, device=job.device)
 
     def seconds(compiled: bool) -> float:
         block.compiled = compiled
         block.kernels.activate()
         return warm_seconds_of(
-            lambda: block(x.requires_grad_(), None, text, None, time, rope)[0].sum().backward(), job.device
+            lambda: block(x.requires_grad_(), None, text, None, time, rope, TokenSplit())[0].sum().backward(),
+            job.device,
         )
 
     overrides = f"trainer.compile={str(not is_compiled).lower()}"

@@ -12,13 +12,13 @@ def step_seconds(config: RunConfig, seconds: Mapping[str, float], own_samples: i
 
 
 def validation_seconds(
-    config: RunConfig, seconds: Mapping[str, float], cases: Sequence[ValidationCase], world_size: int, pass_share: float
+    config: RunConfig, seconds: Mapping[str, float], cases: Sequence[ValidationCase], replicas: int, pass_share: float
 ) -> float:
     """Of all the run's validations together."""
     validation, last_step = config.validation, config.trainer.steps
 
     def on_each_rank(count: int) -> int:
-        return -(-count // world_size)
+        return -(-count // replicas)
 
     forward = pass_share * seconds["validation pass"]
     scoring = validation.levels * forward + _encoding_at_each_use(config, seconds)

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from vacetune import console
+from vacetune.wan.memory import GB
 
 PREFLIGHT_VERSION = 1
 WORTH_SUGGESTING = 1.03
@@ -33,6 +34,8 @@ class Report(BaseModel):
     seconds: dict[str, float] = {}  # of single pieces of work
     hours_by_phase: dict[str, float] = {}
     disk_gb_by_use: dict[str, float] = {}
+    exchanged_bytes: int | None = None  # what the busiest rank sends to the others in one step
+    exchanged_bytes_by_use: dict[str, int] = {}
     pinned_host_gb: float | None = None
     layout: dict[str, Any] = {}
     kernel_errors: dict[str, float | None] = {}  # relative to plain fp32; None is not finite
@@ -51,6 +54,9 @@ class Report(BaseModel):
         if self.disk_gb is not None:
             uses = ", ".join(f"{name} {size:.3g}" for name, size in self.disk_gb_by_use.items())
             rows.append(("Disk", f"{self.disk_gb:.3g} GB ({uses})"))
+        if self.exchanged_bytes:
+            uses = ", ".join(f"{name} {size / GB:.3g}" for name, size in self.exchanged_bytes_by_use.items() if size)
+            rows.append(("Exchanged in a step", f"{self.exchanged_bytes / GB:.3g} GB from each rank ({uses})"))
         rows += [
             (f"Error of {name}", f"{error:.1e}") for name, error in self.kernel_errors.items() if error is not None
         ]

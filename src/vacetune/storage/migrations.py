@@ -13,6 +13,7 @@ ADAPTER_VERSION = 1
 # Each config key that came after the first release, with the value under which a run behaves as it did without it.
 ADDED_KEYS: Mapping[str, Any] = {
     "trainer.device": "auto",
+    "trainer.sequence_parallel": 1,
     "data.reading_rules": 1,
     "data.val_episodes": None,
     "data.grid": False,

@@ -65,7 +65,7 @@ class Loader:
 
     def _inputs(self, step: int, planned: list[PlannedSample], slots: list[int], encoded: list[Parts]) -> StepInputs:
         """`slots` are this rank's places in the global batch, and `encoded` their latents."""
-        real_slots, samples = len(self.ranks.shard(planned)), []
+        real_slots, samples = len(self.ranks.replica_shard(planned)), []
         for place, (slot, parts) in enumerate(zip(slots, encoded, strict=True)):
             latents = Latents(**parts)
             samples.append(
@@ -75,7 +75,7 @@ class Loader:
                     self.timestep_index(step, slot),
                     (self.plan.seed, "noise", step, slot),
                     # Gradients are averaged over the ranks. A slot that only evens out their work counts for nothing.
-                    loss_scale=self.ranks.world_size / len(planned) * (place < real_slots),
+                    loss_scale=self.ranks.replicas / len(planned) * (place < real_slots),
                 )
             )
         size, weight = self.trainer.micro_batch_size, self.objective.foreground_weight

@@ -76,18 +76,18 @@ def choose_layout(
     storage = WeightStorage.of(config.model, memory, ranks.device)
     denoiser, tokens = add_adapter(empty_denoiser(weights), config.adapter), max(map(tokens_of, shapes))
 
-    job, before = attention_job(denoiser, storage, trainer, tokens), earlier.attention if earlier else None
+    job, before = attention_job(denoiser, storage, trainer, tokens, ranks), earlier.attention if earlier else None
     kernels_for = digest([device, trainer.attention, job.has_text_bias])
     repeated_kernels = Kernels(before.training, before.inference) if before and before.made_for == kernels_for else None
     kernels = choose_kernels(job, trainer.attention, ranks, trains=True, earlier=repeated_kernels)
 
     sharded = _is_sharded(config, ranks)
-    micro_batch = min(trainer.micro_batch_size, -(-(trainer.batch_size or 1) // ranks.world_size))
-    shards = ranks.world_size if sharded else 1
-    footprint = Footprint(denoiser, storage, memory, micro_batch * tokens, shards, kernels.multiprocessors)
+    micro_batch = min(trainer.micro_batch_size, -(-(trainer.batch_size or 1) // ranks.replicas))
+    shards, sharing = ranks.world_size if sharded else 1, ranks.sequence_group.world_size
+    footprint = Footprint(denoiser, storage, memory, micro_batch * tokens, shards, kernels.multiprocessors, sharing)
     budget = min(ranks.gather(device_budget(ranks.device, ranks.world_size)))
     budget = memory.budget_gb * GB if memory.budget_gb else budget
-    memory_for = digest([memory.identity(), micro_batch, sharded, ranks.world_size, device])
+    memory_for = digest([memory.identity(), micro_batch, sharded, ranks.world_size, device, *[sharing] * (sharing > 1)])
     if earlier and (last := earlier.memory) and last.made_for == memory_for:
         plan = Recomputation(last.full, last.selective)
         if last.offloads_inputs:
@@ -105,10 +105,12 @@ def choose_layout(
     return Layout(footprint, budget, plan, job, kernels, memory_choice, attention_choice)
 
 
-def attention_job(denoiser: Denoiser, storage: WeightStorage, trainer: TrainerConfig, tokens: int) -> AttentionJob:
-    """What this denoiser asks of attention for samples of `tokens` tokens."""
+def attention_job(
+    denoiser: Denoiser, storage: WeightStorage, trainer: TrainerConfig, tokens: int, ranks: Ranks
+) -> AttentionJob:
+    """What this denoiser asks of one rank's attention for samples of `tokens` tokens."""
     device, folds_text = storage.device, trainer.folds_text(storage.device.type)
-    heads = denoiser.heads, denoiser.head_width
+    heads = -(-denoiser.heads // ranks.sequence_group.world_size), denoiser.head_width
     return AttentionJob(device, storage.compute_dtype, *heads, tokens, folds_text, trainer.deterministic)
 
 
@@ -123,6 +125,7 @@ def load_state(
     shard = sharder(ranks, storage, isinstance(config.adapter, Full)) if layout.sharded else lambda unit: None
     denoiser = load_for_training(empty_denoiser(weights), weights, storage, config.adapter, config.seed, initial, shard)
     shard(denoiser)
+    denoiser.sequence_group = ranks.sequence_group
     denoiser.folds_text = layout.attention_job.has_text_bias
     denoiser.offload.offloads_inputs = layout.footprint.offloads_inputs
     denoiser.use_kernels(layout.kernels)

@@ -25,6 +25,7 @@ class TrainerConfig(Settings):
     attention: Annotated[Attention, Mark.OPERATIONAL]
     fold_text: Annotated[bool | None, Mark.OPERATIONAL]
     sharding: Annotated[Literal["auto", "none", "fsdp"], Mark.OPERATIONAL]
+    sequence_parallel: Annotated[PositiveInt, Mark.OPERATIONAL]
     timeout_minutes: Annotated[PositiveFloat, Mark.OPERATIONAL]
     device: Annotated[DeviceChoice, Mark.OPERATIONAL]
 

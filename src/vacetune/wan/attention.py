@@ -56,6 +56,9 @@ class Kernels:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, kernels: Kernels, bias: Tensor | None = None) -> Tensor:
     """`q` and the result are B x queries x width, and `k` and `v` are B x keys x width."""
+    if not q.numel():
+        # This rank got none of the heads or tokens, but its backward pass must still reach all three.
+        return q + k.sum() + v.sum()
     q, k, v = (each.unflatten(-1, (heads, -1)) for each in (q, k, v))
     if not (kernels.multiprocessors and torch.is_grad_enabled() and q.shape[1] >= _FEWEST_QUERIES_TO_SPLIT):
         return _attention(q, k, v, kernels.current, bias).flatten(2)

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from vacetune.wan.attention import Kernels, attend
 from vacetune.wan.constants import Constants, once
 from vacetune.wan.operations import cast_like, layer_norm, linear, rms_norm, rotate
+from vacetune.wan.sequence_parallel import TokenSplit
 
 # selective: compute the block again in the backward pass, all but its self-attention.
 Recompute = Literal["none", "selective", "full"]
@@ -50,13 +51,14 @@ class Block(nn.Module):
         text_bias: Tensor | None,
         time: Tensor,
         rope: Tensor,
+        split: TokenSplit,
         of_text: Constants | None = None,
         of_context: Constants | None = None,
     ) -> tuple[Tensor, ...]:
         """The block's output, and for a VACE block also its hint to the base model. Each is B x tokens x width.
 
         Only the first VACE block gets `main`, the base model's own tokens. `text` is B x 512 x width, or shorter with a
-        `text_bias`. `time` is B x 6 x width, and `rope` is as `rotate` takes it.
+        `text_bias`. `time` is B x 6 x width, and `rope` is as `rotate` takes it. The tokens are this rank's of `split`.
         """
         dtype = text.dtype  # of the matrix products; the residual stream `x` may be wider
         if main is not None:
@@ -68,7 +70,7 @@ class Block(nn.Module):
             rotate(rms_norm(own.norm_q, linear(own.q, h)), rope),
             rotate(rms_norm(own.norm_k, linear(own.k, h)), rope),
         )
-        x = torch.addcmul(x, gate1, linear(own.o, attend(q, k, linear(own.v, h), own.num_heads, self.kernels)))
+        x = torch.addcmul(x, gate1, linear(own.o, split.attend(q, k, linear(own.v, h), own.num_heads, self.kernels)))
 
         cross, h = self.cross_attn, layer_norm(self.norm3, x).to(dtype)
         q = rms_norm(cross.norm_q, linear(cross.q, h))

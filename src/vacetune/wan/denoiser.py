@@ -10,11 +10,13 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional
 
+from vacetune.distributed.ranks import Ranks
 from vacetune.wan.attention import Kernels
 from vacetune.wan.block import Block
 from vacetune.wan.constants import Constants, once
 from vacetune.wan.offload import Offload
 from vacetune.wan.operations import cast_like, linear
+from vacetune.wan.sequence_parallel import TokenSplit, token_split
 from vacetune.wan.settings import TEXT_TOKENS
 
 
@@ -25,8 +27,8 @@ class Patches(nn.Module):
         super().__init__()
         self.weight, self.bias = convolution.weight, convolution.bias
 
-    def forward(self, video: Tensor) -> Tensor:
-        patches = rearrange(video, "b c t (h y) (w x) -> b (t h w) (c y x)", y=2, x=2)
+    def forward(self, video: Tensor, split: TokenSplit) -> Tensor:
+        patches = split.own(rearrange(video, "b c t (h y) (w x) -> b (t h w) (c y x)", y=2, x=2))
         assert self.bias is not None
         return functional.linear(patches, cast_like(self.weight, video).flatten(1), cast_like(self.bias, video))
 
@@ -67,6 +69,7 @@ class Denoiser(nn.Module):
         self.head_width: int = dit.blocks[0].self_attn.head_dim
         self.time_width: int = dit.freq_dim
         self.folds_text = False
+        self.sequence_group = Ranks()  # those that share each sample's tokens, and so must all call `forward`
         self.heads: int = dit.blocks[0].self_attn.num_heads
         self.offload = Offload(len(self.all_blocks), torch.device("cpu"))
         self.compute_dtype = self.residual_dtype = torch.float32
@@ -105,16 +108,18 @@ class Denoiser(nn.Module):
         """
         dtype, residual, (frames, rows, columns) = self.compute_dtype, self.residual_dtype, noisy.shape[2:]
         grid = frames, rows // 2, columns // 2
+        split = token_split(math.prod(grid), self.sequence_group)
         time = self.time_embedding(sinusoidal_embedding_1d(self.time_width, timesteps.float()).to(residual))
         shared = (
             *once(of_text, self, lambda: self._embedded_text(text.to(dtype))),
             self.time_projection(time).unflatten(1, (6, self.width)),
-            _rope(self.head_width, grid, noisy.device),
+            split.own(_rope(self.head_width, grid, noisy.device), dim=0),
+            split,
             of_text,
             of_context,
         )
-        x = self.patch_embedding(noisy.to(dtype)).to(residual)
-        control = once(of_context, self, lambda: self.vace_patch_embedding(context.to(dtype)).to(residual))
+        x = self.patch_embedding(noisy.to(dtype), split).to(residual)
+        control = once(of_context, self, lambda: self.vace_patch_embedding(context.to(dtype), split).to(residual))
         blocks, hint = self.blocks_in_order, None
         blocks[0].kernels.activate()
         for position, block in enumerate(blocks):
@@ -123,7 +128,8 @@ class Denoiser(nn.Module):
             else:
                 (x,) = self.offload.run(position, block, x, None, *shared)
                 x, hint = x if hint is None else x.add(hint, alpha=control_scale), None
-        return rearrange(self.head(x, time), "b (t h w) (y x c) -> b c t (h y) (w x)", t=frames, h=grid[1], y=2, x=2)
+        patches = split.joined(self.head(x, time))
+        return rearrange(patches, "b (t h w) (y x c) -> b c t (h y) (w x)", t=frames, h=grid[1], y=2, x=2)
 
     def _embedded_text(self, text: Tensor) -> tuple[Tensor, Tensor | None]:
         """The caption's keys for cross-attention, and a bias on them if its padding is folded.

@@ -29,6 +29,7 @@ _UNFUSED_RMS_NORM_STREAMS = 3  # on a CPU, each of the three saves its input in 
 _LINEAR_INPUT_STREAMS = 5.3  # the inputs of trained layers that nothing else saves, and LoRA's narrow products
 _MODULATION_STREAMS = 5  # when they train: what the two scales and two gates multiply, and the hint's input
 _ATTENTION_OUTPUT_STREAMS = 1.05  # the output, and a log-sum for each head
+_SELF_ATTENTION_STREAMS = 4  # q, k, v and the output, which a sequence group holds by heads and not by tokens
 _GRADIENT_STREAMS = 4  # on their way through a block: of both residual streams, a hint, and the layer's own input
 _INFERENCE_STREAMS = 14  # both residual streams, a hint, two constants of the context, and what a block works on
 # A token is 4 latent positions. Two micro-batches hold 16 channels of target and of fp32 noise and 96 of context; the
@@ -77,7 +78,7 @@ def card_budget(device: torch.device) -> float:
 class Footprint:
     """An estimate of a training step's peak bytes on one rank. Tests compare it with CUDA's allocator at full size.
 
-    Activations are counted in streams. A stream is one tensor of tokens x width, as blocks pass it on.
+    Activations are counted in streams. A stream is one tensor of a rank's tokens x width, as blocks pass it on.
     """
 
     denoiser: Denoiser  # with its adapter; its weights may be empty
@@ -86,6 +87,7 @@ class Footprint:
     tokens: int  # in one micro-batch
     shards: int = 1
     multiprocessors: int = 0  # as in `Kernels`
+    sequence_parallel: int = 1
 
     def bytes(self, plan: Recomputation) -> float:
         """The peak with that much recomputation."""
@@ -117,9 +119,8 @@ class Footprint:
     @cached_property
     def resident_bytes(self) -> float:
         """What stays on the device between steps: weights, the optimizer's state, and two blocks on their way."""
-        sharded_trainable = self.shards if self.denoiser.vace_patch_embedding.weight.requires_grad else 1
         # A trainable weight also has a gradient, AdamW's two moments, and a passing copy for the update or all-reduce.
-        total = 5 * self.trainable_bytes / sharded_trainable
+        total = 5 * self.trainable_bytes / (self.shards if self.trainable_is_sharded else 1)
         in_blocks = sum(self._frozen_bytes.values())
         total += 0 if self.storage.stream_blocks else in_blocks / self.shards
         if self.storage.stream_blocks or self.shards > 1:
@@ -143,6 +144,11 @@ class Footprint:
         return sum(4 * weight.numel() for weight in self.denoiser.parameters() if weight.requires_grad)
 
     @property
+    def trainable_is_sharded(self) -> bool:
+        """LoRA's few weights never are."""
+        return self.shards > 1 and self.denoiser.vace_patch_embedding.weight.requires_grad
+
+    @property
     def pinned_bytes(self) -> float:
         """What the memory switches keep on the host."""
         weights = sum(sum(pinned_sizes(size)) for size in self._frozen_bytes.values()) * self.storage.stream_blocks
@@ -163,7 +169,7 @@ class Footprint:
         if mode == "none":
             return self._saved_bytes[block]
         own_input = self._residual_stream * (not self.offloads_inputs)
-        return own_input + _ATTENTION_OUTPUT_STREAMS * self._stream * (mode == "selective")
+        return own_input + _ATTENTION_OUTPUT_STREAMS * self._head_stream * (mode == "selective")
 
     @cached_property
     def _saved_bytes(self) -> dict[nn.Module, float]:
@@ -174,7 +180,9 @@ class Footprint:
             if self.storage.device.type == "cpu":
                 streams += _UNFUSED_RMS_NORM_STREAMS
             if any(weight.requires_grad for weight in block.parameters()):
-                streams += _LINEAR_INPUT_STREAMS + self._hidden
+                # After an exchange, attention's output and the next layer's input are no longer one tensor.
+                streams += _LINEAR_INPUT_STREAMS + self._hidden + (self.sequence_parallel > 1)
+            streams += _SELF_ATTENTION_STREAMS * (self._head_stream / self._stream - 1)
             # A weight that is cast on use is saved as its copy.
             is_cast = trains_all or self.storage.fp8 or self.storage.dtype != self.storage.compute_dtype
             saved[block] = (
@@ -206,9 +214,19 @@ class Footprint:
         return self.denoiser.ffn_width / self.denoiser.width
 
     @property
+    def _own_tokens(self) -> int:
+        return -(-self.tokens // self.sequence_parallel)
+
+    @property
     def _stream(self) -> int:
-        return self.tokens * self.denoiser.width * self.storage.compute_dtype.itemsize
+        return self._own_tokens * self.denoiser.width * self.storage.compute_dtype.itemsize
+
+    @property
+    def _head_stream(self) -> int:
+        """All tokens of the heads that the busiest rank of a sequence group attends with."""
+        heads = -(-self.denoiser.heads // self.sequence_parallel)
+        return self.tokens * heads * self.denoiser.head_width * self.storage.compute_dtype.itemsize
 
     @property
     def _residual_stream(self) -> int:
-        return self.tokens * self.denoiser.width * self.storage.residual_dtype.itemsize
+        return self._own_tokens * self.denoiser.width * self.storage.residual_dtype.itemsize

@@ -41,7 +41,7 @@ def layer_norm(norm: Any, x: Tensor) -> Tensor:
 
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
     """Rotary position embedding in fp32. `rope` is tokens x 1 x pairs x (cos, sin)."""
-    pairs = x.float().unflatten(-1, (-1, rope.shape[-2], 2))
+    pairs = x.float().unflatten(-1, (x.shape[-1] // (2 * rope.shape[-2]), rope.shape[-2], 2))
     if torch.compiler.is_compiling():
         # The compiler can't fuse complex numbers; eager mode is quicker with them.
         (real, imaginary), (cos, sin) = pairs.unbind(-1), rope.unbind(-1)

@@ -15,7 +15,7 @@ def fill_cache(config: RunConfig, output_dir: Path) -> None:
     if not config.cache.enabled:
         raise UserError("cache.enabled is false, so there is nothing to fill. Remove that override.")
     ModelFolder.on_disk(config.model)
-    ranks = join_ranks(config)
+    ranks = join_ranks(config, runs_denoiser=False)
     ranks.require_shared(config.cache.dir, "cache.dir")
     inputs = open_inputs(config, ranks)
     inputs.announce(validates=False)

@@ -58,7 +58,7 @@ def compare(paths: Sequence[Path], output_dir: Path, limit: int | None = None) -
         if entries[-1].score_set != entries[0].score_set:
             raise UserError(f"{path} and {paths[0]} differ in size or in noise levels, so their losses don't compare.")
     comparison = _ranked(entries)
-    ranks = join_ranks(RunConfig.from_tree(judge.record.config))
+    ranks = join_ranks(_config_for(judge, judge))
     ranks.run_on_first(lambda: _write(output_dir, comparison))
     return comparison
 
@@ -67,7 +67,8 @@ def _config_for(run: TrainedRun, judge: TrainedRun) -> RunConfig:
     """The run's own model and conditioning, on the judge's data, frames and noise levels."""
     own, common = run.record.config, judge.record.config
     data = common["data"] | {key: own["data"][key] for key in KEYS_OF_PREPROCESSING if key != "grid"}
-    return RunConfig.from_tree(own | {key: common[key] for key in ("frames", "validation", "seed")} | {"data": data})
+    own = own | {"data": data, "trainer": own["trainer"] | {"sequence_parallel": 1}}
+    return RunConfig.from_tree(own | {key: common[key] for key in ("frames", "validation", "seed")})
 
 
 def _scored(path: Path, run: TrainedRun, config: RunConfig, choice: ClipChoice, output_dir: Path) -> Entry:

@@ -33,6 +33,7 @@ class Denoisers:
     folder: ModelFolder
     storage: WeightStorage
     kernels: Kernels
+    sequence_group: Ranks
 
     @classmethod
     def fitted(
@@ -53,15 +54,15 @@ class Denoisers:
         for expert in config.model.experts:
             StackedWeights(files, config.sampling.loras, expert)  # refused now, and not after the encoding
         empty, count, budget = empty_denoiser(files), len(config.model.experts), card_budget(ranks.device)
-        footprint = Footprint(empty, storage, config.memory, tokens)
+        footprint = Footprint(empty, storage, config.memory, tokens, sequence_parallel=ranks.sequence_group.world_size)
         passing = max(footprint.inference_bytes, other_bytes, _LEAST_ROOM_FOR_THE_VAE)
         if not storage.stream_blocks and count * footprint.sampling_bytes + passing > budget:
             say("The model doesn't fit the card, so its blocks are kept on the host. The result is the same.")
             footprint = replace(footprint, storage=replace(storage, stream_blocks=True))
         vae.decode_room = budget - count * footprint.sampling_bytes
-        job = attention_job(empty, storage, config.trainer, tokens)
+        job = attention_job(empty, storage, config.trainer, tokens, ranks)
         kernels = choose_kernels(job, config.trainer.attention, ranks, trains=False)
-        return cls(config, experts, folder, footprint.storage, kernels)
+        return cls(config, experts, folder, footprint.storage, kernels, ranks.sequence_group)
 
     def load(self, expert: ModelConfig, with_adapter: bool = True, with_loras: bool = True) -> Denoiser:
         """An expert that no run trained is the base model's."""
@@ -70,6 +71,8 @@ class Denoisers:
         denoiser = load_for_inference(files, self.storage, weights, sampling.strength)
         denoiser.folds_text = self.config.trainer.folds_text(self.storage.device.type)
         denoiser.use_kernels(self.kernels)
+        denoiser.sequence_group = group = self.sequence_group
+        denoiser.register_forward_pre_hook(lambda *_: group.agree_to_go_on())
         return denoiser
 
     def kept(self, with_adapter: bool = True) -> Callable[[ModelConfig], Denoiser]:

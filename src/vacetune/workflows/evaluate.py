@@ -73,9 +73,9 @@ def _long_scores(
 ) -> dict[str, Scores]:
     """By the id of the clip or episode, in the order of `footage`."""
     ranks, renderer = inference.pretrained.ranks, inference.renderer(denoisers, with_adapter)
-    own = ranks.shard(footage)
+    own = ranks.replica_shard(footage)
     with console.progress("Long clips", sum(len(each.spans) for each in own) * renderer.sampling.passes) as advance:
-        shards = ranks.run_on_all(lambda: {x.whole.id: chain_scores(renderer, x, on_pass=advance) for x in own})
+        shards = ranks.run_in_groups(lambda: {x.whole.id: chain_scores(renderer, x, on_pass=advance) for x in own})
     found = {id: scores for shard in shards for id, scores in shard.items()}
     return {each.whole.id: found[each.whole.id] for each in footage}
 

@@ -5,15 +5,17 @@ from pathlib import Path
 from vacetune.config.schema import RunConfig
 from vacetune.console import say, warn
 from vacetune.distributed.devices import device_name, has_bf16
-from vacetune.distributed.ranks import Ranks, join
+from vacetune.distributed.joining import join
+from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
 from vacetune.runs.changes import differences
 from vacetune.settings import Mark
 
 
-def join_ranks(config: RunConfig) -> Ranks:
+def join_ranks(config: RunConfig, runs_denoiser: bool = True) -> Ranks:
     """Join the other ranks, and say if the device is one on which this model will be slow."""
-    ranks, model = join(config.trainer.timeout_minutes, config.trainer.device), config.model
+    trainer, model = config.trainer, config.model
+    ranks = join(trainer.timeout_minutes, trainer.device, trainer.sequence_parallel if runs_denoiser else 1)
     on_cpu = ranks.device.type == "cpu"
     if on_cpu and model.repo and config.trainer.device == "auto":
         warn(

@@ -27,6 +27,8 @@ def announce_layout(
     """Say what was chosen for the ranks, attention and memory, and warn if it may not fit."""
     footprint, kernels, estimate = layout.footprint, layout.kernels, peak_bytes(config, layout, vae, shapes)
     where = f"{counted(ranks.world_size, 'rank')}{' with FSDP' * layout.sharded} on {device_name(ranks.device)}"
+    if (sharing := ranks.sequence_group.world_size) > 1:
+        where += f"; {sharing} ranks share each sample"
     trained = counted(footprint.trainable_bytes // 4, "weight")
     say(f"Model: {config.model.name}, training {trained}; batch {config.trainer.batch_size}; {where}")
     if ranks.device.type == "cuda":

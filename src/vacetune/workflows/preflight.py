@@ -23,6 +23,7 @@ from vacetune.preflight.disk import disk_needs, shortfalls
 from vacetune.preflight.duration import step_seconds, validation_seconds
 from vacetune.preflight.report import Report, Speedup
 from vacetune.preflight.timing import forward_flops, matrix_rate, shape_within
+from vacetune.preflight.traffic import exchanged_bytes
 from vacetune.runs import environment
 from vacetune.training.model_setup import Layout, choose_layout, load_state
 from vacetune.wan.encoders import VideoEncoder
@@ -108,6 +109,9 @@ class _Preflight:
             "sharded": layout.sharded,
         }
         report.peak_memory_gb = peak_bytes(config, layout, vae, self.plan.buckets) / GB
+        passes = -(-self._own_samples // self._micro_batch)
+        report.exchanged_bytes_by_use = exchanged_bytes(layout, self.ranks.world_size, passes)
+        report.exchanged_bytes = sum(report.exchanged_bytes_by_use.values())
         recipes = self.inputs.recipes_after(0) if config.cache.enabled else []
         self._check_disk(recipes)
 
@@ -128,7 +132,7 @@ class _Preflight:
 
     @property
     def _own_samples(self) -> int:
-        return -(-self.plan.batch_size // self.ranks.world_size)
+        return -(-self.plan.batch_size // self.ranks.replicas)
 
     @property
     def _micro_batch(self) -> int:
@@ -228,21 +232,16 @@ class _Preflight:
             report.peak_memory_gb = max(self.ranks.gather(torch.cuda.max_memory_allocated(device))) / GB
 
     def _add_up(self, largest: Shape, cached_clips: int) -> None:
-        config, report, denoiser, world_size = (
-            self.config,
-            self.report,
-            self.layout.footprint.denoiser,
-            self.ranks.world_size,
-        )
+        config, report, denoiser, ranks = self.config, self.report, self.layout.footprint.denoiser, self.ranks
         # Buckets are drawn in proportion to their clips.
         flops = [forward_flops(denoiser, shape) for shape, clips in self.plan.buckets.items() for _ in clips]
         pass_share = sum(flops) / len(flops) / forward_flops(denoiser, largest) / self._micro_batch
         report.step_seconds = step_seconds(config, report.seconds, self._own_samples, pass_share)
         phases = {
-            "cache": -(-cached_clips // world_size) * report.seconds["encoding a clip"],
+            "cache": -(-cached_clips // ranks.world_size) * report.seconds["encoding a clip"],
             "training": config.trainer.steps * report.step_seconds,
             "validation": validation_seconds(
-                config, report.seconds, self.inputs.validation_cases, world_size, pass_share
+                config, report.seconds, self.inputs.validation_cases, ranks.replicas, pass_share
             ),
         }
         report.hours_by_phase = {name: each / 3600 for name, each in phases.items()}

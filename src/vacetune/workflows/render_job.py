@@ -65,7 +65,7 @@ class RenderJob:
         self.inference.pretrained.fill_cache([], [*prompts, sampling.negative_prompt])
         own = _share(left, self.ranks)
         with progress("Rendering", _windows(own) * sampling.passes, announce=True) as advance:
-            self.ranks.run_on_all(lambda: self._render_all(self.inference.renderer(denoisers), own, advance))
+            self.ranks.run_in_groups(lambda: self._render_all(self.inference.renderer(denoisers), own, advance))
 
     def finish(self, footage: Sequence[Footage], looks: Sequence[Look]) -> list[ManifestRow]:
         """On one rank, once all have ended `run`."""
@@ -104,6 +104,10 @@ class RenderJob:
         footage, look = video
         whole, appearance = footage.whole, footage.appearance(look, renderer.sampling)
         windows = renderer.windows(footage.plates(), appearance, controls, lambda _: advance(" in ".join(video.key)))
+        if not self.ranks.sequence_group.is_main:
+            for _ in windows:  # the group's first rank writes the same frames
+                pass
+            return
         scores = [Continuity() for _ in footage.outputs]
         with ExitStack() as stack:
             writers = [stack.enter_context(self.destination.writer(look.name, each)) for each in footage.outputs]
@@ -138,5 +142,5 @@ def _share(videos: Sequence[Video], ranks: Ranks) -> list[Video]:
     costs = [len(video.footage.spans) for video in videos]
     middles, total = (end - cost / 2 for end, cost in zip(accumulate(costs), costs, strict=True)), sum(costs)
     return [
-        video for video, at in zip(videos, middles, strict=True) if int(at / total * ranks.world_size) == ranks.rank
+        video for video, at in zip(videos, middles, strict=True) if int(at / total * ranks.replicas) == ranks.replica
     ]

@@ -23,16 +23,17 @@ def sample(
         recipes = [dataset.plain_recipe(clip) for clip in inference.clips]
         paths = {clip.id: samples_dir / f"{clip.id}.mp4" for clip in inference.clips}
         pretrained.fill_cache(recipes, [text for recipe in recipes for text in sampling.captions(recipe.caption)])
-        own, denoiser_of = ranks.shard(recipes), inference.denoisers().kept()
+        own, denoiser_of = ranks.replica_shard(recipes), inference.denoisers().kept()
 
         def write_own() -> None:
             with progress("Sampling", len(own) * sampling.passes) as advance:
                 for recipe in own:
                     condition = condition_of(recipe, pretrained.encodings, sampling)
                     (latents,) = generate(config.model, denoiser_of, [condition], sampling, ranks.device, advance)
-                    video = pretrained.vae.decode(latents)[: recipe.real_frames]
-                    write_video(paths[recipe.clip.id], video, dataset.frames.rate(recipe.clip))
+                    if ranks.sequence_group.is_main:
+                        video = pretrained.vae.decode(latents)[: recipe.real_frames]
+                        write_video(paths[recipe.clip.id], video, dataset.frames.rate(recipe.clip))
 
-        ranks.run_on_all(write_own)
+        ranks.run_in_groups(write_own)
     say(f"Wrote {counted(len(recipes), 'video')} of {inference.clip_kind} clips to {samples_dir}")
     return list(paths.values())

@@ -1,0 +1,108 @@
+"""Joining the processes of a job into their process groups, and leaving them."""
+
+import socket
+from dataclasses import replace
+from datetime import timedelta
+
+from vacetune.distributed import devices, launcher
+from vacetune.distributed.ranks import Ranks
+from vacetune.errors import UserError
+
+# A download or a cache fill can take days.
+_CPU_GROUP_TIMEOUT = timedelta(days=14)
+
+# By the size of their sequence groups.
+_joined: dict[int, Ranks] = {}
+
+
+def join(timeout_minutes: float, device: devices.DeviceChoice = "auto", sequence_parallel: int = 1) -> Ranks:
+    """Join once for the life of the process: a second default process group, for a sweep's next job, can hang."""
+    device_type, timeout = devices.device_type(device), timedelta(minutes=timeout_minutes)
+    if not _joined:
+        _joined[1] = _connect(timeout, device_type)
+    if (ranks := _joined[1]).device.type != device_type:
+        raise UserError("The jobs of one sweep share their process, so they need the same trainer.device.")
+    if len(set(ranks.gather(sequence_parallel))) > 1:
+        raise UserError("trainer.sequence_parallel differs among the ranks. Start every rank with the same command.")
+    if sequence_parallel not in _joined:
+        _joined[sequence_parallel] = _in_sequence_groups(ranks, sequence_parallel, timeout)
+    return _joined[sequence_parallel]
+
+
+def _in_sequence_groups(ranks: Ranks, size: int, timeout: timedelta) -> Ranks:
+    import torch
+
+    if ranks.world_size % size:
+        raise UserError(
+            f"trainer.sequence_parallel={size} needs a multiple of {size} ranks, and this job has {ranks.world_size}. "
+            f"Start it with `torchrun --nproc-per-node {size}`, or set a number that divides the ranks."
+        )
+    on_cpu, _ = torch.distributed.new_subgroups(size, timeout=_CPU_GROUP_TIMEOUT, backend="gloo")
+    on_device, _ = torch.distributed.new_subgroups(size, timeout=timeout)
+    if ranks.device.type == "cuda":
+        # As in `_start_nccl`.
+        values = torch.zeros(size * 2**20, device=ranks.device)
+        torch.distributed.all_to_all_single(torch.empty_like(values), values, group=on_device)
+        torch.cuda.synchronize(ranks.device)
+        devices.prepare_card(ranks.device.index)
+    return replace(
+        ranks, sequence=Ranks(ranks.rank % size, size, ranks.local_rank, ranks.device_name, on_cpu, on_device)
+    )
+
+
+def _connect(timeout: timedelta, device_type: str) -> Ranks:
+    import torch
+    from accelerate import PartialState
+
+    state = PartialState(cpu=device_type == "cpu", timeout=timeout)
+    if state.num_processes != launcher.world_size():
+        raise UserError(
+            f"{launcher.world_size()} processes were launched, but Accelerate joined {state.num_processes}. "
+            "Start them with `accelerate launch --multi_gpu` or torchrun."
+        )
+    group = torch.distributed.new_group(backend="gloo", timeout=_CPU_GROUP_TIMEOUT) if state.num_processes > 1 else None
+    # Accelerate calls the CPU `cpu:0`, which safetensors rejects.
+    device = "cpu" if device_type == "cpu" else f"cuda:{torch.cuda.current_device()}"
+    ranks = Ranks(state.process_index, state.num_processes, state.local_process_index, device, group)
+    if device_type == "cuda":
+        ranks.run_on_all(lambda: devices.prepare_card(ranks.device.index))
+        if ranks.world_size > 1:
+            _require_a_card_each(ranks)
+            _start_nccl(ranks)
+            devices.prepare_card(ranks.device.index)
+    return ranks
+
+
+def _require_a_card_each(ranks: Ranks) -> None:
+    import torch
+
+    card = torch.cuda.get_device_properties(ranks.device)
+    cards = ranks.gather((socket.gethostname(), str(card.uuid), ranks.device.index))
+    if len(set(cards)) < ranks.world_size:
+        raise UserError(
+            f"{ranks.world_size} ranks were started on {len(set(cards))} GPU(s), and NCCL needs one for each. "
+            "Start fewer processes, or check CUDA_VISIBLE_DEVICES."
+        )
+
+
+def _start_nccl(ranks: Ranks) -> None:
+    """NCCL takes its buffers at the first use of each collective. In a first step, no memory would be left for them."""
+    import torch
+
+    part = torch.zeros(2**20, device=ranks.device)
+    whole = part.repeat(ranks.world_size)
+    torch.distributed.all_reduce(whole)
+    torch.distributed.all_gather(list(whole.chunk(ranks.world_size)), part)
+    torch.distributed.reduce_scatter(part, list(whole.chunk(ranks.world_size)))
+    torch.cuda.synchronize(ranks.device)
+
+
+def leave() -> None:
+    """Wait for the other ranks, and close the process group."""
+    ranks = _joined.get(1)
+    _joined.clear()
+    if ranks and ranks.world_size > 1:
+        import torch.distributed
+
+        ranks.barrier()
+        torch.distributed.destroy_process_group()

@@ -1,0 +1,39 @@
+"""The bytes that the ranks exchange in a training step."""
+
+from vacetune.training.model_setup import Layout
+from vacetune.wan.sequence_parallel import shares
+
+# Self-attention exchanges q, k, v and its output, and their gradients go back the same way.
+_EXCHANGES_IN_A_BLOCK = 4
+
+
+def exchanged_bytes(layout: Layout, world_size: int, passes: int) -> dict[str, int]:
+    """What the first rank sends in a step of that many micro-batches of the largest clips, by what it is for."""
+    others = (world_size - 1) / world_size  # the share of a tensor that a ring sends to gather or to reduce it
+    footprint = layout.footprint
+    # FSDP reduces sharded gradients after each pass. Whole ones are reduced and gathered again, once.
+    reductions = passes if footprint.trainable_is_sharded else 2
+    return {
+        "sequence": passes * _of_attention(layout),
+        "weights": round(passes * others * _gathered_weights(layout)),
+        "gradients": round(reductions * others * footprint.trainable_bytes),
+    }
+
+
+def _of_attention(layout: Layout) -> int:
+    footprint, denoiser = layout.footprint, layout.footprint.denoiser
+    tokens, heads = (shares(count, footprint.sequence_parallel) for count in (footprint.tokens, denoiser.heads))
+    there, back = tokens[0] * sum(heads[1:]), sum(tokens[1:]) * heads[0]
+    blocks, recomputed = len(denoiser.all_blocks), sum(layout.recomputation)
+    forward, backward = (_EXCHANGES_IN_A_BLOCK - 1) * there + back, (_EXCHANGES_IN_A_BLOCK - 1) * back + there
+    # Nothing that is trained comes before the base model's first block, so that one has no backward pass.
+    values = blocks * forward + (blocks - 1) * backward + (recomputed - bool(recomputed)) * forward
+    return values * denoiser.head_width * footprint.storage.compute_dtype.itemsize
+
+
+def _gathered_weights(layout: Layout) -> int:
+    """FSDP gathers each block for its forward pass, and again for its backward pass."""
+    footprint = layout.footprint
+    weights = (weight for block in footprint.denoiser.all_blocks for weight in block.parameters())
+    count = sum(weight.numel() for weight in weights if footprint.trainable_is_sharded or not weight.requires_grad)
+    return 2 * count * footprint.storage.compute_dtype.itemsize * layout.sharded
