@@ -32,6 +32,7 @@ CASES = [
     ("4080", 1, "model=vace_1_3b"),
     ("4090", 1, "model=vace_1_3b size.height=1072 size.width=1920 frames.count=33"),
     ("H100", 1, "model=vace_1_3b adapter=full"),
+    ("H100", 1, "model=vace_1_3b adapter=full ema.decay=0.99 +optim.amsgrad=true"),
     ("H100", 1, "model=vace_1_3b trainer.micro_batch_size=2 model.wan_precision=true"),
     ("H100", 1, "experiment=gpu_80gb"),
     ("L40S", 1, "model=vace_14b memory.fp8=true"),

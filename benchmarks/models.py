@@ -1,6 +1,6 @@
 """Full-size models with weights from a folder, or with random ones made on the device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from vacetune.data.types import Shape
 from vacetune.distributed.devices import set_determinism
 from vacetune.distributed.ranks import Ranks
 from vacetune.training.model_setup import Layout, choose_layout, load_state
-from vacetune.training.settings import OptimConfig, TrainerConfig
+from vacetune.training.settings import EmaConfig, OptimConfig, TrainerConfig
 from vacetune.training.state import TrainState
 from vacetune.wan.encoders import TextEncoder, VideoEncoder
 from vacetune.wan.folder import TOKENIZER, ModelFolder
@@ -60,6 +60,7 @@ class Sections:
     optim: OptimConfig
     trainer: TrainerConfig
     memory: MemoryConfig
+    ema: EmaConfig = field(default_factory=EmaConfig)
 
 
 def our_sections(

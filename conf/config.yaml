@@ -44,15 +44,20 @@ objective:
   noise_levels: spread  # or independent
 
 optim:
+  _target_: torch.optim.AdamW  # any torch optimizer; add its other arguments as in +optim.momentum=0.9
   lr: ${model.preset.lr}
-  betas: [0.9, 0.999]
-  eps: 1.0e-8
-  weight_decay: 0.01
+  betas: null  # null is the optimizer's own: for AdamW, [0.9, 0.999]
+  eps: null  # likewise; for AdamW, 1e-8
+  weight_decay: null  # likewise; for AdamW, 0.01
   clip_norm: 1.0
   warmup_steps: null  # null is a twentieth of the decay, and at most 100
   decay_steps: null  # null is trainer.steps at the first start
   final_lr_fraction: 0.1
-  fused: null  # null is on for the CPU only
+  fused: null  # null is on for AdamW on the CPU only
+
+ema:
+  decay: null  # such as 0.99, to keep a moving average of the trained weights over about 1 / (1 - decay) steps
+  use: null  # whether the average is what is validated, sampled and exported; null uses it if there is one
 
 trainer:
   steps: ${model.preset.steps}

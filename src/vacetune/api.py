@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from vacetune.config.loading import load_config
+from vacetune.config.overrides import value_of
 from vacetune.config.schema import RunConfig
 from vacetune.data.dataset import PlateDataset
 from vacetune.data.media.stills import colours_of, read_still
@@ -43,7 +44,7 @@ def load(path: str | os.PathLike[str], *overrides: str, partner: str | os.PathLi
     `overrides` are written as on the command line, such as "sampling.steps=20" or "model.path=DIR".
     """
     run, other = (Path(each).expanduser().absolute() if each else None for each in (path, partner))
-    experts = open_experts(run or Path.cwd(), other, takes_files=True)
+    experts = open_experts(run or Path.cwd(), other, takes_files=True, averaged=value_of("ema.use", overrides))
     return Model(load_config(f"run={run}", *overrides, for_inference=True), experts)
 
 

@@ -27,6 +27,7 @@ SWITCHES = {
     "fused and not deterministic": ["optim.fused=true", "trainer.deterministic=false"],
     "Wan's precision": ["model.wan_precision=true"],
     "folded text": ["trainer.fold_text=true"],
+    "an average, and another optimizer": ["ema.decay=0.9", "optim._target_=torch.optim.Adafactor"],
     "fp32": ["model.dtype=float32"],
 }
 

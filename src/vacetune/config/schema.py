@@ -21,7 +21,7 @@ from vacetune.evaluation.settings import ValidationConfig
 from vacetune.rendering.settings import RenderConfig
 from vacetune.settings import Mark, Settings, class_named, plugin_digests
 from vacetune.storage.files import digest
-from vacetune.training.settings import CheckpointConfig, Logger, OptimConfig, TrainerConfig, Wandb
+from vacetune.training.settings import CheckpointConfig, EmaConfig, Logger, OptimConfig, TrainerConfig, Wandb
 from vacetune.wan.settings import AdapterConfig, Full, Lora, MemoryConfig, ModelConfig, ObjectiveConfig, SamplingConfig
 
 Section = TypeVar("Section", bound=Settings)
@@ -70,6 +70,7 @@ class RunConfig(Settings):
     logger: Annotated[Logger, _target_of(Logger, only=(Wandb, Logger)), Mark.OPERATIONAL]
     objective: ObjectiveConfig
     optim: OptimConfig
+    ema: EmaConfig
     trainer: TrainerConfig
     memory: MemoryConfig
     cache: CacheConfig

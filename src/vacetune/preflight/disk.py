@@ -51,12 +51,12 @@ def disk_needs(
     download = sum(_DOWNLOAD_BYTES_FOR_A_WEIGHT[part] * weights.count for part, weights in downloads.items())
     cache = sum(entry_bytes(recipe, footprint.storage.dtype.itemsize) for recipe in recipes)
     cached = sum(path.stat().st_size for path in config.cache.dir.glob("entries/*/*.safetensors"))
-    # A new checkpoint is written before an old one goes. Each holds the weights and two moments.
-    saving = config.checkpoint
+    # A new checkpoint is written before an old one goes.
+    saving, copies = config.checkpoint, 1 + footprint.state_copies
     saved = -(-config.trainer.steps // saving.every) if saving.every else 1
     checkpoints = min(saved, saving.keep + 1) + bool(saving.best_by and config.validation.every)
     return [
         DiskNeed("weights", "HF_HOME", Path(HF_HUB_CACHE), download),
         DiskNeed("cache", "cache.dir", config.cache.dir, cache, cached),
-        DiskNeed("checkpoints", "hydra.run.dir", run_dir, (3 * checkpoints + 1) * footprint.trainable_bytes),
+        DiskNeed("checkpoints", "hydra.run.dir", run_dir, (copies * checkpoints + 1) * footprint.trainable_bytes),
     ]

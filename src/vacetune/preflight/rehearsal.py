@@ -42,21 +42,30 @@ def random_batch(denoiser: Denoiser, shape: Shape, seed: int, samples: int = 1) 
 
 
 def time_steps(state: TrainState, batch: Batch) -> Steps:
-    """Collective. `state` has a learning rate of 0, so that each step must give the gradients of the first."""
+    """Collective. Each step starts from the same weights, so it must give the gradients of the first."""
     checksums: list[Tensor] = []
+    # On the host, so that the peak is the run's. A rate of 0 would not do: some optimizers refuse or ignore it.
+    own_weights = [_local(weight.detach()) for weight in state.trainable.values()]
+    first = [weight.to("cpu", copy=True) for weight in own_weights]
 
     def note_gradients(*_: object) -> None:
         gradients = [weight.grad for weight in state.trainable.values() if weight.grad is not None]
-        own = [each.to_local() if hasattr(each, "to_local") else each for each in gradients]
-        checksums.append(torch.stack([each.view(torch.int32).sum() for each in own]))
+        checksums.append(torch.stack([_local(each).view(torch.int32).sum() for each in gradients]))
 
     state.optimizer.register_step_pre_hook(note_gradients)
     times: list[float] = []
     while len(times) < 2 or (len(times) < _MOST_STEPS and sum(times[1:]) < _SECONDS_FOR_MORE_STEPS):
         own_seconds = seconds_of(lambda: train_step(state, [batch]), state.ranks.device)
         times.append(max(state.ranks.gather(own_seconds)))
+        for weight, before in zip(own_weights, first, strict=True):
+            weight.copy_(before)
     repeats = all(torch.equal(checksums[0].cpu(), each.cpu()) for each in checksums)
     return Steps(min(times[1:]), all(state.ranks.gather(repeats)))
+
+
+def _local(tensor: Tensor) -> Tensor:
+    """This rank's shard, if it is sharded."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 @torch.no_grad()

@@ -18,7 +18,7 @@ from vacetune.storage.migrations import migrate_adapter_metadata
 _SAMPLING_KEYS = ("steps", "guidance", "solver", "shift", "control_scale", "negative_prompt")
 
 
-def provenance(record: RunRecord, step: int) -> dict[str, Any]:
+def provenance(record: RunRecord, step: int, averaged: bool = False) -> dict[str, Any]:
     """An adapter's metadata: its base model and preprocessing. It holds no path, so equal runs give equal files."""
     config = record.config
     model = {key: config["model"][key] for key in ("name", "repo", "expert", "boundary") if key in config["model"]}
@@ -27,7 +27,7 @@ def provenance(record: RunRecord, step: int) -> dict[str, Any]:
         "preprocessing": {key: config[key] for key in ("control", "frames", "size", "letterbox")}
         | {"max_seg_id": config["data"]["max_seg_id"], "sizes": record.data.sizes},
         "step": step,
-    }
+    } | ({"ema_decay": config["ema"]["decay"]} if averaged else {})
 
 
 def usage(record: RunRecord) -> dict[str, Any]:

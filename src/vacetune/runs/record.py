@@ -106,6 +106,12 @@ class RunRecord(BaseModel):
         return self.config["model"].get("expert")
 
     @property
+    def exports_average(self) -> bool:
+        """Whether the run's scores and adapter are of the moving average of its weights."""
+        ema = self.config.get("ema", {})
+        return bool(ema.get("decay")) and ema["use"] is not False
+
+    @property
     def scored_on(self) -> str:
         """The word for the clips that validation scored."""
         return "held-out" if self.data.held_out else "training"

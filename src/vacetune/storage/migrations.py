@@ -14,6 +14,7 @@ ADAPTER_VERSION = 1
 ADDED_KEYS: Mapping[str, Any] = {
     "trainer.device": "auto",
     "trainer.sequence_parallel": 1,
+    "optim._target_": "torch.optim.AdamW",
     "data.reading_rules": 1,
     "data.val_episodes": None,
     "data.grid": False,
@@ -44,6 +45,7 @@ ADDED_SECTIONS: Mapping[str, Any] = {
         "given_frames": [1, 5],
         "degrade_probability": 0.0,
     },
+    "ema": {"decay": None, "use": None},
     "render": {"overlap": 1, "anchor": True, "match_colour": False},
 }
 # The first path of each class that stored runs know by name and that has been moved or renamed, and its present one.

@@ -16,11 +16,12 @@ from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
 from vacetune.storage.files import digest, file_digest, flush, read_json, require_version, write_json
 from vacetune.storage.tensors import save_tensors
+from vacetune.training import optimizer_state
 from vacetune.training.state import TrainState
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 MANIFEST = "manifest.json"
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+_EMA = "ema."  # in front of a weight's name
 
 
 class DamagedCheckpoint(UserError):
@@ -30,11 +31,8 @@ class DamagedCheckpoint(UserError):
 def save(state: TrainState, folder: Path, scratch_in: Path, notes: Mapping[str, Any]) -> None:
     """Collective. `folder` appears whole, flushed to the disk, or not at all."""
     ranks, weights = state.ranks, {name: weight.detach() for name, weight in state.trainable.items()}
-    moments = {
-        f"{name}.{kind}": state.optimizer.state[weight][kind]
-        for name, weight in state.trainable.items()
-        for kind in _MOMENTS
-    }
+    description, of_optimizer = optimizer_state.pack(state.optimizer, state.trainable)
+    files = {"weights": weights, "optimizer": of_optimizer} | ({"ema": _averages(state)} if state.ema else {})
 
     # A new name each time: on a network filesystem, another machine may still take an old one for its renamed folder.
     scratch = scratch_in / ranks.run_on_first(lambda: f".saving-{uuid.uuid4().hex}")
@@ -46,14 +44,15 @@ def save(state: TrainState, folder: Path, scratch_in: Path, notes: Mapping[str, 
 
     def publish(checksums: dict[str, str]) -> None:
         body = {"step": state.step, "sharded": state.trainable_is_sharded, "files": checksums, **notes}
+        body |= {"weights": list(weights), "optimizer": description}
         write_json(scratch / MANIFEST, {"format_version": CHECKPOINT_VERSION, **body, "checksum": digest(body)})
         folder.parent.mkdir(exist_ok=True)
         scratch.rename(folder)
         flush(folder.parent)
 
     def write_whole() -> None:
-        save_tensors(scratch / "weights.safetensors", weights)
-        save_tensors(scratch / "optimizer.safetensors", moments)
+        for name, tensors in files.items():
+            save_tensors(scratch / f"{name}.safetensors", tensors)
 
     def checksums_of(paths: Sequence[Path]) -> dict[str, str]:
         for path in paths:
@@ -63,7 +62,7 @@ def save(state: TrainState, folder: Path, scratch_in: Path, notes: Mapping[str, 
     try:
         ranks.run_on_first(clear_the_way)
         if state.trainable_is_sharded:
-            _save_shards(weights | moments, scratch, ranks)
+            _save_shards({name: each for tensors in files.values() for name, each in tensors.items()}, scratch, ranks)
         else:
             ranks.run_on_first(write_whole)
         # Each rank is sure to see at least the file that it wrote.
@@ -97,29 +96,35 @@ def verified(folder: Path) -> dict[str, Any]:
 
 def restore(state: TrainState, folder: Path, step: int) -> None:
     """Collective. The checkpoint may come from any number of ranks, sharded or not."""
-    tensors: dict[str, Tensor] = {}
-    for name, weight in state.trainable.items():
-        moments = {kind: torch.zeros_like(weight) for kind in _MOMENTS}
-        on_device = state.optimizer.defaults["fused"]
-        state.optimizer.state[weight] = {
-            "step": torch.tensor(float(step), device=weight.device if on_device else "cpu"),
-            **moments,
-        }
-        tensors |= {name: weight.detach()} | {f"{name}.{kind}": moment for kind, moment in moments.items()}
-    _load_into(tensors, folder)
+    description = read_json(folder / MANIFEST).get("optimizer")
+    tensors = optimizer_state.unpack(
+        state.optimizer, state.trainable, description or optimizer_state.of_adamw(state.trainable)
+    )
+    if not description:
+        for name in state.trainable:
+            tensors.pop(f"{name}.step").fill_(step)
+    _load_into({name: weight.detach() for name, weight in state.trainable.items()} | tensors | _averages(state), folder)
     state.step = step
 
 
-def read_weights(folder: Path) -> dict[str, Tensor]:
-    """The whole trainable tensors, in one process."""
-    if not verified(folder)["sharded"]:
-        return load_file(folder / "weights.safetensors")
-    from torch.distributed.checkpoint import HuggingFaceStorageReader
+def read_weights(folder: Path, averaged: bool = False) -> dict[str, Tensor]:
+    """The whole trainable tensors or their averages, in one process."""
+    manifest, prefix = verified(folder), _EMA * averaged
+    if manifest["sharded"]:
+        from torch.distributed.checkpoint import HuggingFaceStorageReader
 
-    stored: dict[str, Any] = HuggingFaceStorageReader(str(folder)).read_metadata().state_dict_metadata
-    weights = {name: torch.empty(each.size) for name, each in stored.items() if not name.endswith(_MOMENTS)}
-    _load_into(weights, folder)
-    return weights
+        stored: dict[str, Any] = HuggingFaceStorageReader(str(folder)).read_metadata().state_dict_metadata
+        # Version 1 doesn't list them.
+        names = manifest.get("weights") or [name for name in stored if not name.endswith(("exp_avg", "exp_avg_sq"))]
+        tensors = {prefix + name: torch.empty(stored[name].size) for name in names}
+        _load_into(tensors, folder)
+    else:
+        tensors = load_file(folder / ("ema.safetensors" if averaged else "weights.safetensors"))
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+
+
+def _averages(state: TrainState) -> dict[str, Tensor]:
+    return {_EMA + name: average for name, average in state.ema.averages.items()} if state.ema else {}
 
 
 def _save_shards(tensors: dict[str, Tensor], folder: Path, ranks: Ranks) -> None:

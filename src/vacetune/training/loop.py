@@ -21,7 +21,8 @@ def train(
 
     def validate_if_due() -> None:
         if validator.is_due(state.step) and state.step not in tracker.validated:
-            scores, videos = validator.run(state.step)
+            with state.as_exported():
+                scores, videos = validator.run(state.step)
             checkpoints.save_if_best(state, scores)
             tracker.log(state.step, scores, videos)
 

@@ -12,7 +12,8 @@ from vacetune.distributed.devices import device_name
 from vacetune.distributed.ranks import Ranks
 from vacetune.runs.record import AttentionChoice, MemoryChoice, RunRecord
 from vacetune.storage.files import digest
-from vacetune.training.settings import OptimConfig, TrainerConfig
+from vacetune.training.optimizer import state_copies
+from vacetune.training.settings import EmaConfig, OptimConfig, TrainerConfig
 from vacetune.training.sharding import sharder
 from vacetune.training.state import TrainState
 from vacetune.wan.adapter_file import AdapterWeights
@@ -36,6 +37,7 @@ class ModelSections(Protocol):
     model: ModelConfig
     adapter: AdapterConfig
     optim: OptimConfig
+    ema: EmaConfig
     trainer: TrainerConfig
     memory: MemoryConfig
 
@@ -84,7 +86,10 @@ def choose_layout(
     sharded = _is_sharded(config, ranks)
     micro_batch = min(trainer.micro_batch_size, -(-(trainer.batch_size or 1) // ranks.replicas))
     shards, sharing = ranks.world_size if sharded else 1, ranks.sequence_group.world_size
-    footprint = Footprint(denoiser, storage, memory, micro_batch * tokens, shards, kernels.multiprocessors, sharing)
+    copies = state_copies(config.optim, ranks.device, isinstance(config.adapter, Full)) + bool(config.ema.decay)
+    footprint = Footprint(
+        denoiser, storage, memory, micro_batch * tokens, shards, kernels.multiprocessors, sharing, copies
+    )
     budget = min(ranks.gather(device_budget(ranks.device, ranks.world_size)))
     budget = memory.budget_gb * GB if memory.budget_gb else budget
     memory_for = digest([memory.identity(), micro_batch, sharded, ranks.world_size, device, *[sharing] * (sharing > 1)])
@@ -133,7 +138,7 @@ def load_state(
         block.recompute, block.compiled = mode, config.trainer.compile
     # Loading a large model from a slow disk may take one rank longer than a step's collectives would wait.
     ranks.barrier()
-    return TrainState(denoiser, config.optim, ranks)
+    return TrainState(denoiser, config.optim, ranks, config.ema)
 
 
 def _is_sharded(config: ModelSections, ranks: Ranks) -> bool:

@@ -1,15 +1,17 @@
 """The config sections that steer training."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from vacetune.distributed.devices import DeviceChoice
 from vacetune.settings import Mark, Probability, Settings
 from vacetune.wan.settings import Attention
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+ADAMW = "torch.optim.AdamW"
+_ADAMW_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 
 
 class TrainerConfig(Settings):
@@ -48,17 +50,34 @@ class TrainerConfig(Settings):
 
 
 class OptimConfig(Settings):
-    """AdamW's settings, gradient clipping and the learning-rate schedule."""
+    """The optimizer, gradient clipping and the learning-rate schedule. Any other key goes to the optimizer."""
 
+    model_config = ConfigDict(extra="allow", serialize_by_alias=True)
+
+    target: str = Field(ADAMW, alias="_target_")
     lr: NonNegativeFloat
-    betas: tuple[Beta, Beta]
-    eps: PositiveFloat
-    weight_decay: NonNegativeFloat
+    betas: tuple[Beta, ...] | None
+    eps: PositiveFloat | tuple[PositiveFloat | None, ...] | None
+    weight_decay: NonNegativeFloat | None
     clip_norm: PositiveFloat | None
     warmup_steps: NonNegativeInt | None
     decay_steps: PositiveInt | None
     final_lr_fraction: Probability
     fused: Annotated[bool | None, Mark.OPERATIONAL]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _adamws_values_are_written_out(cls, values: Any) -> Any:
+        """So that a run keeps them, whatever a later torch has as its defaults."""
+        if not isinstance(values, dict) or values.get("_target_", ADAMW) != ADAMW:
+            return values
+        return values | {key: value for key, value in _ADAMW_DEFAULTS.items() if values.get(key) is None}
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Those that are set, by name. The optimizer has its own defaults for the rest."""
+        named = {key: getattr(self, key) for key in _ADAMW_DEFAULTS if getattr(self, key) is not None}
+        return {"lr": self.lr, **named, **(self.model_extra or {}), **({"fused": True} if self.fused else {})}
 
     def pinned_to(self, steps: int) -> "OptimConfig":
         """With the schedule's lengths written out, so that raising `trainer.steps` later changes no past step."""
@@ -73,6 +92,24 @@ class OptimConfig(Settings):
             return self.lr * step / self.warmup_steps
         gone = min(1, (step - 1 - self.warmup_steps) / max(1, self.decay_steps - self.warmup_steps))
         return self.lr * (1 - (1 - self.final_lr_fraction) * (1 - math.cos(math.pi * gone)) / 2)
+
+
+class EmaConfig(Settings):
+    """The exponential moving average of the trained weights."""
+
+    decay: Annotated[float, Field(gt=0, lt=1)] | None = None
+    use: bool | None = None
+
+    @model_validator(mode="after")
+    def _what_is_used_is_kept(self) -> Self:
+        if self.use and self.decay is None:
+            raise ValueError("ema.use=true needs a run that keeps an average. Train with ema.decay=0.99, for example.")
+        return self
+
+    @property
+    def is_used(self) -> bool:
+        """Whether the average is what is scored, sampled and exported, in place of the last step's weights."""
+        return self.decay is not None and self.use is not False
 
 
 class CheckpointConfig(Settings):

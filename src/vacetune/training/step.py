@@ -43,6 +43,8 @@ def train_step(state: TrainState, batches: Iterable[Batch], clip_ids: Sequence[s
     state.optimizer.param_groups[0]["lr"] = lr = state.optim.lr_at(step)
     state.optimizer.step()
     state.optimizer.zero_grad()
+    if state.ema:
+        state.ema.update(step)
     state.step = step
     return {"train/loss": mean_loss, "train/grad_norm": grad_norm, "train/lr": lr}
 

@@ -88,6 +88,7 @@ class Footprint:
     shards: int = 1
     multiprocessors: int = 0  # as in `Kernels`
     sequence_parallel: int = 1
+    state_copies: float = 2  # the optimizer's state and the average, in multiples of the trainable weights
 
     def bytes(self, plan: Recomputation) -> float:
         """The peak with that much recomputation."""
@@ -119,8 +120,8 @@ class Footprint:
     @cached_property
     def resident_bytes(self) -> float:
         """What stays on the device between steps: weights, the optimizer's state, and two blocks on their way."""
-        # A trainable weight also has a gradient, AdamW's two moments, and a passing copy for the update or all-reduce.
-        total = 5 * self.trainable_bytes / (self.shards if self.trainable_is_sharded else 1)
+        # A trainable weight also has a gradient, its state, and a passing copy for the update or all-reduce.
+        total = (3 + self.state_copies) * self.trainable_bytes / (self.shards if self.trainable_is_sharded else 1)
         in_blocks = sum(self._frozen_bytes.values())
         total += 0 if self.storage.stream_blocks else in_blocks / self.shards
         if self.storage.stream_blocks or self.shards > 1:

@@ -35,7 +35,7 @@ def export(
     written = [out, card, *[workflow_file] * (format == "comfyui")]
     if taken := [path for path in written if path.exists() and not (path.is_dir() and not any(path.iterdir()))]:
         raise UserError(f"{taken[0]} already exists, and nothing is overwritten. Delete it, or choose another `out`.")
-    experts = open_experts(run_path, partner_path)
+    experts = open_experts(run_path, partner_path, averaged=config.ema.use)
     trained = experts.primary
     if experts.partner and format != "merged":
         raise UserError(
@@ -43,7 +43,7 @@ def export(
         )
     about = {
         "format_version": ADAPTER_VERSION,
-        **provenance(trained.record, trained.step),
+        **provenance(trained.record, trained.step, trained.averaged),
         "usage": usage(trained.record),
     }
     metadata = {"vacetune": json.dumps(about, sort_keys=True)}
@@ -97,7 +97,7 @@ def _card(config: RunConfig, trained: TrainedRun, format: str, out: Path) -> str
         letterbox=type(config.letterbox).__name__.lower(),
         fill=config.letterbox.fill,
         scores=first_and_last([row for row in rows if "val/loss" in row])
-        if sum("val/loss" in row for row in rows) == 2
+        if sum("val/loss" in row for row in rows) == 2 and trained.averaged == trained.record.exports_average
         else {},
         scored_on=trained.record.scored_on,
         format=format,

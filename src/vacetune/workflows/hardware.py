@@ -10,6 +10,7 @@ from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
 from vacetune.runs.changes import differences
 from vacetune.settings import Mark
+from vacetune.wan.settings import Full
 
 
 def join_ranks(config: RunConfig, runs_denoiser: bool = True) -> Ranks:
@@ -43,3 +44,10 @@ def require_one_job(config: RunConfig, ranks: Ranks, run_dir: Path) -> None:
             raise UserError("\n".join([f"The config differs between rank 0 and rank {rank}:", *lines, advice]))
     ranks.require_shared(run_dir, "hydra.run.dir")
     ranks.require_shared(config.cache.dir, "cache.dir")
+
+
+def require_optimizer(config: RunConfig, ranks: Ranks) -> None:
+    """Collective. Refuses an optimizer that can't train on this device, before the data is read."""
+    from vacetune.training.optimizer import state_copies
+
+    ranks.run_on_all(lambda: state_copies(config.optim, ranks.device, isinstance(config.adapter, Full)))

@@ -212,8 +212,7 @@ class _Preflight:
         report.seconds["encoding a clip"] = more_pixels * rehearsal.time_encoding(vae, timed, masked)
         vae.release()
 
-        unmoving = config.replace(optim=config.optim.replace(lr=0.0))
-        state = load_state(unmoving, self.weights["denoiser"], self.layout, self.ranks)
+        state = load_state(config, self.weights["denoiser"], self.layout, self.ranks)
         batch = rehearsal.random_batch(denoiser, timed, 0, self._micro_batch)
         steps = rehearsal.time_steps(state, batch)
         report.seconds["training pass"] = more_flops * steps.seconds

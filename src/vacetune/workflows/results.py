@@ -16,12 +16,12 @@ from vacetune.wan.adapter_file import AdapterWeights
 
 def write_results(folder: RunFolder, config: RunConfig, record: RunRecord) -> RunResult:
     """Write the report, the adapter and the finished record. The adapter is made from the last checkpoint."""
-    trainable = checkpoint_io.read_weights(step_dirs(folder.checkpoints_dir)[-1])
+    trainable = checkpoint_io.read_weights(step_dirs(folder.checkpoints_dir)[-1], config.ema.is_used)
     weights = AdapterWeights.from_training(trainable, config.adapter)
     rows, steps = folder.metrics.rows(), config.trainer.steps
     summary = f"{config.model.name}, {steps} steps. Scores are on {record.scored_on} clips."
     write_run_report(folder.path, step_dirs(folder.samples_dir), summary, rows, record.config)
-    weights.write(folder.adapter_file, provenance(record, steps))
+    weights.write(folder.adapter_file, provenance(record, steps, config.ema.is_used))
     loss = next((row["val/loss"] for row in rows if "val/loss" in row and row["step"] == steps), None)
     result = RunResult(step=steps, val_loss=loss, adapter_digest=tensors_digest(weights.tensors))
     folder.write_record(record.model_copy(update={"result": result}))
@@ -42,6 +42,7 @@ def describe_results(folder: RunFolder, record: RunRecord) -> None:
             console.say(f"  Scores before step {since} are of other clips or another definition, and are left out.")
     if "psnr" in scores:
         console.say("  PSNR of the samples: {:.1f} -> {:.1f} dB".format(*scores["psnr"]))
-    console.say(f"  Adapter: {folder.adapter_file}\n  Report:  {folder.report_file}")
+    averaged = " (the moving average)" * record.exports_average
+    console.say(f"  Adapter: {folder.adapter_file}{averaged}\n  Report:  {folder.report_file}")
     console.say(f"Next: {console.command('sample', run=folder.path)}")
     console.say(f"  or: {console.command('export', run=folder.path, format='comfyui', out='lora.safetensors')}")

@@ -8,7 +8,7 @@ from vacetune.errors import UserError
 from vacetune.runs.folder import RunFolder
 from vacetune.runs.record import RunRecord, RunResult
 from vacetune.wan.folder import ModelFolder
-from vacetune.workflows.hardware import join_ranks, require_one_job
+from vacetune.workflows.hardware import join_ranks, require_one_job, require_optimizer
 from vacetune.workflows.inputs import open_inputs
 from vacetune.workflows.locking import locked
 
@@ -33,6 +33,7 @@ def train(
     config.data.require_control(config.control)
     ranks = join_ranks(config)
     require_one_job(config, ranks, folder.path)
+    require_optimizer(config, ranks)
     with locked(folder.lock_file, "hydra.run.dir", ranks):
         stored = ranks.run_on_first(lambda: folder.read_record() if folder.has_record else None)
         inputs = open_inputs(config, ranks, stored or replayed)

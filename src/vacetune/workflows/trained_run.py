@@ -25,12 +25,20 @@ class TrainedRun:
     record: RunRecord
     weights: AdapterWeights
     step: int
+    averaged: bool = False  # the weights are their moving average
 
     @classmethod
-    def at(cls, path: Path) -> "TrainedRun":
-        """From a finished run's folder, any run's `best` folder, or a checkpoint."""
+    def at(cls, path: Path, averaged: bool | None = None) -> "TrainedRun":
+        """From a finished run's folder, any run's `best` folder, or a checkpoint. `averaged` is as `ema.use`."""
         folder = RunFolder.locate(path)
         record = folder.read_record()
+        averaged = record.exports_average if averaged is None else averaged
+        if averaged and not record.config["ema"]["decay"]:
+            raise UserError(f"ema.use=true, but the run in {folder.path} kept no average of its weights.")
+        names_adapter = path != folder.best_dir and not folder.holds_checkpoint(path)
+        if names_adapter and record.result and averaged != record.exports_average:
+            # The adapter file has the other weights, and a checkpoint has both.
+            path = step_dir(folder.checkpoints_dir, earlier_adapter_step(path) or record.result.step)
         if path == folder.best_dir:
             path = (step_dirs(path) or [step_dir(path, 0)])[-1]
         if folder.holds_checkpoint(path):
@@ -38,11 +46,10 @@ class TrainedRun:
                 others = ", ".join(each.name for each in step_dirs(path.parent))
                 raise UserError(f"{path} does not exist. The run has: {others or 'none'}.")
             adapter = RunConfig.from_tree(record.config).adapter
-            return cls(
-                folder, record, AdapterWeights.from_training(checkpoint_io.read_weights(path), adapter), step_of(path)
-            )
-        if step := earlier_adapter_step(path):
-            return cls(folder, record, AdapterWeights.read(path), step)
+            weights = AdapterWeights.from_training(checkpoint_io.read_weights(path, averaged), adapter)
+            return cls(folder, record, weights, step_of(path), averaged)
+        if (step := earlier_adapter_step(path)) and averaged == record.exports_average:
+            return cls(folder, record, AdapterWeights.read(path), step, averaged)
         resume = command("train", resume=folder.path)
         if record.result is None:
             newest = "".join(f", or use run={each}" for each in step_dirs(folder.checkpoints_dir)[-1:])
@@ -50,7 +57,7 @@ class TrainedRun:
         weights = AdapterWeights.read(folder.adapter_file)
         if tensors_digest(weights.tensors) != record.result.adapter_digest:
             raise UserError(f"{weights.origin} is not what the run wrote. Delete it, and `{resume}` writes it again.")
-        return cls(folder, record, weights, record.result.step)
+        return cls(folder, record, weights, record.result.step, averaged)
 
     @classmethod
     def of_file(cls, file: AdapterFile) -> "TrainedRun":
@@ -75,15 +82,21 @@ class TrainedExperts:
         return next((run.weights for run in runs if run.record.expert == getattr(expert, "expert", None)), None)
 
 
-def open_experts(path: Path, partner_path: Path | None = None, takes_files: bool = False) -> TrainedExperts:
+def open_experts(
+    path: Path, partner_path: Path | None = None, takes_files: bool = False, averaged: bool | None = None
+) -> TrainedExperts:
     """`path` is whatever `TrainedRun.at` takes, the folder of a sweep over both experts, or else an adapter file."""
 
     def opened(path: Path) -> TrainedRun:
         if not (file := AdapterFile.at(path)):
-            return TrainedRun.at(path)
+            return TrainedRun.at(path, averaged)
         if not takes_files:
             raise UserError(
                 f"{path} is an adapter alone, which only `render` and `sample` take. Give its run's folder."
+            )
+        if averaged is not None:
+            raise UserError(
+                f"{path} holds one set of weights, so ema.use has nothing to choose. Give its run's folder."
             )
         return TrainedRun.of_file(file)
 

@@ -9,4 +9,5 @@ from vacetune.workflows.trained_run import open_experts
 def run(job: Job) -> None:
     given = job.arguments
     choice = ClipChoice(job.names_data, given.clips, all_clips=given.all_clips)
-    evaluate(job.config, open_experts(job.run_path, given.partner), job.output_dir, choice, given.long_clips)
+    experts = open_experts(job.run_path, given.partner, averaged=job.config.ema.use)
+    evaluate(job.config, experts, job.output_dir, choice, given.long_clips)

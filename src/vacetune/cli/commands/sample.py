@@ -7,7 +7,7 @@ from vacetune.workflows.trained_run import open_experts
 
 
 def run(job: Job) -> None:
-    experts = open_experts(job.run_path, job.arguments.partner, takes_files=True)
+    experts = open_experts(job.run_path, job.arguments.partner, takes_files=True, averaged=job.config.ema.use)
     sample(
         job.config,
         experts,
