@@ -9,6 +9,6 @@ hydra:
     tasks_per_node: 1  # one for each GPU
     gpus_per_node: ${hydra.launcher.tasks_per_node}
     cpus_per_task: 8
-    mem_gb: 64
-    signal_delay_s: 300  # time to end the step and save
+    mem_gb: ${host_memory_gb:}  # for each node: the model's preset.host_gb for each task
+    signal_delay_s: 300  # time to end a pass and save
     max_num_timeout: 20

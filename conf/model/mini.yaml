@@ -36,3 +36,5 @@ preset:
   guidance: 1.0
   solver: euler
   shift: 5.0
+  host_gb: 3
+  streamed_gb: 0

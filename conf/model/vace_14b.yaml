@@ -8,3 +8,5 @@ width: 5120
 
 preset:
   steps: 1000
+  host_gb: 52  # offloaded inputs take up to 39 GB at 720p
+  streamed_gb: 37

@@ -35,3 +35,5 @@ preset:
   guidance: 5.0
   solver: unipc  # as its authors sample it
   shift: 16.0
+  host_gb: 24  # what a Slurm job asks for each rank: 12 for the process, and the text encoder or offloaded inputs
+  streamed_gb: 5  # more, with memory.stream_blocks

@@ -12,3 +12,5 @@ preset:
   samples: 0  # sampling during training would load the other expert too
   solver: euler  # as its authors sample it
   shift: 12.0
+  host_gb: 89  # to sample, the other expert is kept on the host
+  streamed_gb: 37

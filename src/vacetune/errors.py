@@ -17,9 +17,9 @@ class CacheLost(UserError):
 
 
 class Stopped(Exception):
-    """A signal ended the run after it saved a checkpoint."""
+    """A signal ended the job. `step` is that of the checkpoint that it saved first, or 0."""
 
-    def __init__(self, signal: int, step: int) -> None:
+    def __init__(self, signal: int, step: int = 0) -> None:
         super().__init__(signal, step)
         self.signal, self.step = signal, step
 

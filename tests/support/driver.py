@@ -4,25 +4,72 @@ import errno
 import json
 import os
 import signal
+import subprocess
 import sys
+import time
 from itertools import count
 from pathlib import Path
 
+import torch
+
 from vacetune import cli
+from vacetune.distributed import stop
 from vacetune.distributed.launcher import rank
 from vacetune.evaluation.validator import Validator
 from vacetune.rendering import chain
 from vacetune.storage.tensors import tensors_digest
 from vacetune.training import checkpoint_io, loop
+from vacetune.wan.denoiser import Denoiser
+from vacetune.wan.encoders import VideoEncoder
 
 
-def reached(place, step):
-    if os.environ.get("AT") == f"{place} {step}" and int(os.environ.get("ON_RANK", 0)) == rank():
-        if os.environ["DO"] == "raise":
-            raise RuntimeError("a fault on one rank")
-        if os.environ["DO"] == "disk full":
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        os.kill(os.getpid(), getattr(signal, os.environ["DO"]))
+def fail():
+    raise RuntimeError("a fault on one rank")
+
+
+def fill_the_disk():
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def wait_for_a_stop():
+    Path("waiting").touch()
+    while not stop.pending():
+        time.sleep(0.02)
+
+
+ACTIONS = {
+    "raise": fail,
+    "disk full": fill_the_disk,
+    "wait for a stop": wait_for_a_stop,
+    "cut the link": lambda: subprocess.run(["ip", "link", "set", "wire", "down"], check=True),
+    "dawdle": lambda: time.sleep(float(os.environ["SECONDS"])),
+}
+
+
+def reached(place, number):
+    """Does what DO names, an action or a signal, if AT and ON_RANK name this place. A requeued job is left alone."""
+    if "TRAIL" in os.environ:
+        with Path(os.environ["TRAIL"]).open("a") as file:
+            print(rank(), place, number, file=file)
+    is_here = os.environ.get("AT") == f"{place} {number}" and int(os.environ.get("ON_RANK", 0)) == rank()
+    if is_here and "SLURM_RESTART_COUNT" not in os.environ:
+        ACTIONS.get(name := os.environ["DO"], lambda: os.kill(os.getpid(), getattr(signal, name)))()
+
+
+def count_passes_and_clips():
+    """Makes places of each clip that is encoded, and of each `pass` without and `micro-batch` with gradients."""
+    real_encode, real_forward = VideoEncoder.encode, Denoiser.forward
+    numbers = {place: count(1) for place in ("clip", "pass", "micro-batch")}
+
+    def encode(*arguments):
+        reached("clip", next(numbers["clip"]))
+        return real_encode(*arguments)
+
+    def forward(*arguments):
+        reached(place := "micro-batch" if torch.is_grad_enabled() else "pass", next(numbers[place]))
+        return real_forward(*arguments)
+
+    VideoEncoder.encode, Denoiser.forward = encode, forward
 
 
 def inputs_of(batches):
@@ -54,6 +101,7 @@ def render(words):
         return real_generate(*arguments)
 
     chain.generate = generate
+    count_passes_and_clips()
     command(["render", *words])
 
 
@@ -79,6 +127,7 @@ def main(words):
         reached("validation", step)
         return real_validation(self, step)
 
+    count_passes_and_clips()
     loop.train_step, checkpoint_io.save_tensors, Validator.run = train_step, save_tensors, validate
     cli.main(["train", *(word.replace("RANK", str(rank())) for word in words)])
 

@@ -1,6 +1,7 @@
 """Test data, written without the code under test."""
 
 import json
+import os
 from fractions import Fraction
 from pathlib import Path
 
@@ -32,6 +33,9 @@ def encode(
                 frame.pts, frame.time_base = round(times[index] * 1000), Fraction(1, 1000)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+    if codec == "libsvtav1":
+        # As root, that encoder leaves its caller with real-time priority, which starves all other tests.
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     return path
 
 

@@ -23,7 +23,7 @@ def free_port():
 
 
 def _environment(extra):
-    return os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | {name: str(value) for name, value in extra.items()}
+    return os.environ | {name: str(value) for name, value in extra.items()}
 
 
 def rank_environments(ranks, extra):
@@ -55,8 +55,10 @@ def _rank(main, words, environment, folder, log):
     main(words)
 
 
-def launch(*words, ranks=1, ok=True, main=driver.main, **environment):
-    """No launcher kills the other ranks when one dies, as across machines. They have to end by themselves."""
+def launch(*words, ranks=1, ok=True, main=driver.main, frozen=(), **environment):
+    """No launcher kills the other ranks when one dies, as across machines. They have to end by themselves,
+    but for the `frozen` ones.
+    """
     context = multiprocessing.get_context("forkserver")
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # the fork server imports before it is told our path
     context.set_forkserver_preload(
@@ -70,7 +72,8 @@ def launch(*words, ranks=1, ok=True, main=driver.main, **environment):
         for process in processes:
             process.start()
         try:
-            assert all(wait([process.sentinel], SECONDS) for process in processes), f"A rank hangs.\n{log.read()}"
+            awake = [process for rank, process in enumerate(processes) if rank not in frozen]
+            assert all(wait([process.sentinel], SECONDS) for process in awake), f"A rank hangs.\n{log.read()}"
         finally:
             for process in processes:
                 process.join(1)

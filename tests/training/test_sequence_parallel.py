@@ -104,7 +104,7 @@ def count_what_is_sent(words):
 def test_the_reported_traffic_is_what_a_step_sends():
     launch(ranks=2, main=count_what_is_sent)
     for reported, counted in json.loads(Path("0.json").read_text()):
-        assert reported == pytest.approx(counted, rel=0.02)
+        assert reported == counted
 
 
 def test_shares_cover_all_and_differ_by_one_at_most():

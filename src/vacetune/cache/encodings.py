@@ -12,6 +12,7 @@ from vacetune.data.dataset import PlateDataset
 from vacetune.data.recipe import Recipe
 from vacetune.data.types import Plates, Size
 from vacetune.distributed.ranks import Ranks
+from vacetune.distributed.stop import until_stopped
 from vacetune.errors import CacheLost
 from vacetune.storage.files import digest
 from vacetune.threads import cores, prefetch_map
@@ -81,13 +82,14 @@ class EncodingCache:
         ) -> int:
             keys = ranks.shard(list(items))
             missing = [
-                key for key, whole in zip(keys, prefetch_map(self.store.has, keys, cores()), strict=True) if not whole
+                key
+                for key, whole in zip(keys, until_stopped(prefetch_map(self.store.has, keys, cores())), strict=True)
+                if not whole
             ]
             if damaged := sum(self.store.path(key).exists() for key in missing):
                 warn(f"Damaged cache entries are encoded again: {damaged}.")
-            for key, parts in zip(
-                missing, with_progress(title, encode([items[key] for key in missing]), len(missing)), strict=True
-            ):
+            encoded = until_stopped(encode([items[key] for key in missing]))
+            for key, parts in zip(missing, with_progress(title, encoded, len(missing)), strict=True):
                 self.store.put(key, parts)
             return len(missing)
 

@@ -9,7 +9,7 @@ from typing import NoReturn
 from hydra.errors import MissingConfigException, OverrideParseException
 
 from vacetune.config import overrides
-from vacetune.distributed import launcher
+from vacetune.distributed import joining, launcher
 
 
 def explained(error: Exception) -> str:
@@ -35,4 +35,5 @@ def explained(error: Exception) -> str:
 
 def exit_with(message: str, status: int) -> NoReturn:
     launcher.report_once(f"Error: {message}" if status == 1 else message)
+    joining.leave(together=False)
     sys.exit(status)

@@ -11,6 +11,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from vacetune import console
+from vacetune.cli.submitit_job import FAILURE_FILE
 from vacetune.distributed import launcher
 
 
@@ -18,9 +19,18 @@ class SweepSummary(Callback):
     """Hydra calls it after the last job of a sweep."""
 
     def on_multirun_end(self, config: DictConfig, **others: Any) -> None:
-        if launcher.rank() == 0 and os.environ["VACETUNE_LAUNCH"].endswith("train"):
-            files = Path(config.hydra.sweep.dir).glob("*/.hydra/overrides.yaml")
+        if launcher.rank():
+            return
+        sweep_dir = Path(config.hydra.sweep.dir)
+        # Only jobs that ran in other processes leave these.
+        failures = sorted(sweep_dir.glob(f"*/{FAILURE_FILE}")) if "submitit" in config.hydra.launcher._target_ else []
+        for path in failures:
+            console.say(f"\nThe job in {path.parent} failed.\n{path.read_text().rstrip()}", "red")
+        if os.environ["VACETUNE_LAUNCH"].endswith("train"):
+            files = sweep_dir.glob("*/.hydra/overrides.yaml")
             _summarise({path.parents[1]: [str(override) for override in OmegaConf.load(path)] for path in files})
+        if failures:
+            sys.exit(1)
 
 
 def _summarise(jobs: Mapping[Path, Sequence[str]]) -> None:

@@ -89,6 +89,12 @@ def as_typed(override: str, multirun: bool) -> str:
     return override
 
 
+def without_our_quotes(override: str) -> str:
+    """As the user typed it, if `as_typed` has only put quotes around its value."""
+    bare = re.sub(r"^([^=]+=)'([^']+)'$", r"\1\2", override)
+    return bare if key_of(bare) in _TEXTS | _PATHS and as_typed(bare, multirun=False) == override else override
+
+
 def _without_interpolation(text: str) -> str:
     """Escaped for OmegaConf, which reads `${` as an interpolation and halves the backslashes before it."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)

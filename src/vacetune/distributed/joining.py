@@ -1,18 +1,26 @@
 """Joining the processes of a job into their process groups, and leaving them."""
 
+import os
+import re
 import socket
+import sys
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 
-from vacetune.distributed import devices, launcher
+from vacetune.distributed import devices, launcher, network
 from vacetune.distributed.ranks import Ranks
+from vacetune.distributed.watch import Watch
 from vacetune.errors import UserError
 
-# A download or a cache fill can take days.
+# A download or a cache fill can take days. It is the watch that finds a lost rank meanwhile.
 _CPU_GROUP_TIMEOUT = timedelta(days=14)
+# A step's collectives wait this much longer than the watch, so that it is the watch that says what happened.
+_MARGIN = timedelta(seconds=30)
 
 # By the size of their sequence groups.
 _joined: dict[int, Ranks] = {}
+_watches: list[Watch] = []
 
 
 def join(timeout_minutes: float, device: devices.DeviceChoice = "auto", sequence_parallel: int = 1) -> Ranks:
@@ -38,7 +46,7 @@ def _in_sequence_groups(ranks: Ranks, size: int, timeout: timedelta) -> Ranks:
             f"Start it with `torchrun --nproc-per-node {size}`, or set a number that divides the ranks."
         )
     on_cpu, _ = torch.distributed.new_subgroups(size, timeout=_CPU_GROUP_TIMEOUT, backend="gloo")
-    on_device, _ = torch.distributed.new_subgroups(size, timeout=timeout)
+    on_device, _ = torch.distributed.new_subgroups(size, timeout=timeout + _MARGIN)
     if ranks.device.type == "cuda":
         # As in `_start_nccl`.
         values = torch.zeros(size * 2**20, device=ranks.device)
@@ -53,8 +61,15 @@ def _in_sequence_groups(ranks: Ranks, size: int, timeout: timedelta) -> Ranks:
 def _connect(timeout: timedelta, device_type: str) -> Ranks:
     import torch
     from accelerate import PartialState
+    from accelerate.utils import check_cuda_p2p_ib_support
 
-    state = PartialState(cpu=device_type == "cpu", timeout=timeout)
+    if launcher.world_size() > 1:
+        launcher.store(timeout.total_seconds() / 60)
+        network.name_interface(address := network.own_address())
+    if device_type == "cuda" and not check_cuda_p2p_ib_support():
+        # As `accelerate launch` does for the RTX 40 series. Under srun or torchrun, Accelerate would refuse them.
+        os.environ |= {name: os.environ.get(name, "1") for name in ("NCCL_P2P_DISABLE", "NCCL_IB_DISABLE")}
+    state = PartialState(cpu=device_type == "cpu", timeout=timeout + _MARGIN)
     if state.num_processes != launcher.world_size():
         raise UserError(
             f"{launcher.world_size()} processes were launched, but Accelerate joined {state.num_processes}. "
@@ -64,6 +79,8 @@ def _connect(timeout: timedelta, device_type: str) -> Ranks:
     # Accelerate calls the CPU `cpu:0`, which safetensors rejects.
     device = "cpu" if device_type == "cpu" else f"cuda:{torch.cuda.current_device()}"
     ranks = Ranks(state.process_index, state.num_processes, state.local_process_index, device, group)
+    if ranks.world_size > 1:
+        _watches.append(Watch(ranks, address, timeout.total_seconds()))
     if device_type == "cuda":
         ranks.run_on_all(lambda: devices.prepare_card(ranks.device.index))
         if ranks.world_size > 1:
@@ -97,12 +114,27 @@ def _start_nccl(ranks: Ranks) -> None:
     torch.cuda.synchronize(ranks.device)
 
 
-def leave() -> None:
-    """Wait for the other ranks, and close the process group."""
+def leave(together: bool = True) -> None:
+    """End this rank's part in the job. `together` first waits for the others, and closes the process groups."""
     ranks = _joined.get(1)
     _joined.clear()
-    if ranks and ranks.world_size > 1:
+    if together and ranks and ranks.world_size > 1:
         import torch.distributed
 
-        ranks.barrier()
-        torch.distributed.destroy_process_group()
+        with suppress(RuntimeError):  # a rank that is gone by now takes nothing from the result
+            ranks.barrier()
+            leave(together=False)
+            torch.distributed.destroy_process_group()
+    while _watches:
+        _watches.pop().close()
+
+
+def broken_connection(error: BaseException) -> str | None:
+    """What torch says of it in a few words, if the error is that another rank can't be reached."""
+    torch = sys.modules.get("torch")
+    if launcher.world_size() == 1 or not (torch and isinstance(error, RuntimeError)):
+        return None
+    if not (isinstance(error, torch.distributed.DistError) or re.search("[Gg]loo", str(error))):
+        return None
+    # It starts with the place in gloo's source, and ends with general advice.
+    return re.sub(r"\[[^]]*\.(cc|cpp|h):\d+] ?", "", str(error)).splitlines()[0].split(". ")[0].rstrip(".")

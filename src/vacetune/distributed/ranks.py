@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from vacetune.errors import UserError
+from vacetune.distributed.stop import raise_if_stopped
+from vacetune.errors import Stopped, UserError
 
 if TYPE_CHECKING:
     import torch
@@ -83,12 +84,12 @@ class Ranks:
         self.gather(None)
 
     def run_on_all(self, work: Callable[[], Item]) -> list[Item]:
-        """Run `work` on every rank and wait for all. A mistake or a disk error on one is raised on all."""
+        """Run `work` on every rank and wait for all. A mistake, a disk error or a stop on one is raised on all."""
         if self.world_size == 1:
             return [work()]
         try:
             outcome: tuple[Any, Exception | None] = work(), None
-        except (UserError, OSError) as error:
+        except (UserError, OSError, Stopped) as error:
             if getattr(error, "ranks_told", 0) >= self.world_size:
                 raise  # by a call within `work`, so no rank is waiting for it
             outcome = None, error
@@ -114,8 +115,8 @@ class Ranks:
         return self.run_on_all(lambda: self.sequence_group.run_together(work))
 
     def agree_to_go_on(self) -> None:
-        """Within `run_on_all`, raise what another rank has met, before an exchange in which it would never arrive."""
-        self.run_on_all(lambda: None)
+        """Raise on all ranks if one has been asked to stop, or has failed in a `run_on_all` around this call."""
+        self.run_on_all(raise_if_stopped)
 
     def require_shared(self, folder: Path, key: str) -> None:
         """Refuse a folder that not every rank sees. `key` is the setting that names it."""

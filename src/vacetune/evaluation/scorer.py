@@ -1,7 +1,8 @@
 """Scoring a denoiser on held-out clips. It draws from no random stream that training uses."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from vacetune.data.media.panels import labelled_rows, views_of
 from vacetune.data.media.video_writer import write_video
 from vacetune.data.recipe import Recipe
 from vacetune.distributed.ranks import Ranks
+from vacetune.distributed.stop import until_stopped
 from vacetune.evaluation.cases import ValidationCase
 from vacetune.evaluation.metrics import Scores, source_score, task_score, video_scores
 from vacetune.wan.batch import Batch, Latents, Sample
@@ -62,7 +64,7 @@ class Scorer:
         work += [(case.recipe.clip.id, *item) for case in cases for item in case.other_tasks.items()]
         own = self.ranks.padded_shard(work)
         passes = len(own) * -(-self.timestep_count // self.micro_batch_size)
-        with progress("Validation loss", passes, announce=True) as advance:
+        with self._passes("Validation loss", passes) as advance:
             mine = {(id, name): self._losses(denoiser, recipe, advance) for id, name, recipe in own}
         found = {key: scores for shard in self.ranks.gather(mine) for key, scores in shard.items()}
         clips = {id: found[id, ""] for id, name, _ in work if not name}
@@ -82,19 +84,30 @@ class Scorer:
         conditions = self.ranks.run_together(
             lambda: [condition_of(recipes[number], self.encodings, self.sampling) for number in numbers]
         )
-        with progress("Validation samples", len(conditions) * self.sampling.passes, announce=True) as advance:
+        with self._passes("Validation samples", len(conditions) * self.sampling.passes) as advance:
             latents = generate(self.model, denoiser_of, conditions, self.sampling, self.ranks.device, advance)
 
         def finish() -> dict[str, Scores]:
             own = list(zip(self.ranks.replica_shard(range(len(recipes))), latents, strict=False))
             return {
                 recipes[n].clip.id: self._write_and_score(recipes[n], each, folder / _file_name(n, recipes[n]))
-                for n, each in self.ranks.sequence_group.shard(own)
+                for n, each in until_stopped(self.ranks.sequence_group.shard(own))
             }
 
         found = {id: scores for shard in self.ranks.run_on_all(finish) for id, scores in shard.items()}
         self.encodings.release_vae()
         return {recipe.clip.id: found[recipe.clip.id] for recipe in recipes}
+
+    @contextmanager
+    def _passes(self, title: str, count: int) -> Iterator[Callable[[str], None]]:
+        """Yields a function for every rank to call after each pass. It shows the progress, and obeys a stop."""
+        with progress(title, count, announce=True) as advance:
+
+            def after_pass(note: str) -> None:
+                advance(note)
+                self.ranks.agree_to_go_on()
+
+            yield after_pass
 
     @torch.no_grad()
     def _losses(self, denoiser: Denoiser, recipe: Recipe, on_pass: Callable[[str], None]) -> Scores:

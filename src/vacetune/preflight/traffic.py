@@ -5,6 +5,8 @@ from vacetune.wan.sequence_parallel import shares
 
 # Self-attention exchanges q, k, v and its output, and their gradients go back the same way.
 _EXCHANGES_IN_A_BLOCK = 4
+# 16 channels at 4 latent positions, in fp32.
+_PREDICTED_BYTES_FOR_A_TOKEN = 256
 
 
 def exchanged_bytes(layout: Layout, world_size: int, passes: int) -> dict[str, int]:
@@ -28,7 +30,8 @@ def _of_attention(layout: Layout) -> int:
     forward, backward = (_EXCHANGES_IN_A_BLOCK - 1) * there + back, (_EXCHANGES_IN_A_BLOCK - 1) * back + there
     # Nothing that is trained comes before the base model's first block, so that one has no backward pass.
     values = blocks * forward + (blocks - 1) * backward + (recomputed - bool(recomputed)) * forward
-    return values * denoiser.head_width * footprint.storage.compute_dtype.itemsize
+    predictions = tokens[0] * len(tokens[1:]) * _PREDICTED_BYTES_FOR_A_TOKEN
+    return values * denoiser.head_width * footprint.storage.compute_dtype.itemsize + predictions
 
 
 def _gathered_weights(layout: Layout) -> int:

@@ -13,6 +13,7 @@ from vacetune.cache.store import Parts, TensorStore
 from vacetune.data.grid import Region
 from vacetune.data.tasks import with_given_frames
 from vacetune.data.types import Plates, Size
+from vacetune.distributed.stop import raise_if_stopped
 from vacetune.randomness import seed_for
 from vacetune.rendering.drift import ColourAnchor, colour_matched
 from vacetune.rendering.settings import RenderConfig
@@ -113,6 +114,7 @@ class Renderer:
     def _generated(self, condition: Condition, on_pass: Callable[[str], None]) -> np.ndarray:
         device = self.vae.storage.device
         (latents,) = generate(self.model, self.denoiser_of, [condition], self.sampling, device, on_pass)
+        raise_if_stopped()
         torch.cuda.empty_cache()  # the denoiser's cached blocks are of no use to the VAE
         return self.vae.decode(latents)
 

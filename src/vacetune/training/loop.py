@@ -3,12 +3,12 @@
 import time
 
 from vacetune.console import progress
+from vacetune.errors import Stopped
 from vacetune.evaluation.validator import Validator
 from vacetune.training.checkpoint_policy import CheckpointManager
 from vacetune.training.loader import Loader
 from vacetune.training.state import TrainState
 from vacetune.training.step import performance, train_step
-from vacetune.training.stop import StopSignals
 from vacetune.training.tracker import Tracker
 from vacetune.training.uploads import one_ahead
 
@@ -26,24 +26,27 @@ def train(
             checkpoints.save_if_best(state, scores)
             tracker.log(state.step, scores, videos)
 
-    with StopSignals(state.ranks) as stop, progress("Training", last_step, state.step) as advance:
-        validate_if_due()
-        started = time.perf_counter()
-        for inputs in loader.after(state.step):
-            row = train_step(state, one_ahead(inputs.uploads), inputs.clip_ids)
-            if state.step % log_every == 0 or state.step == last_step:
-                tracker.log(
-                    state.step, row | inputs.source_counts | performance(started, inputs.tokens, state.ranks.device)
-                )
-            # Saving comes before validation, which can outlast the grace period of a preemption.
-            if (signal := stop.requested()) or checkpoints.is_due(state.step):
-                tracker.flush()
-                checkpoints.save(state)
-            if signal:
-                stop.obey(signal, state.step)
+    try:
+        with progress("Training", last_step, state.step) as advance:
             validate_if_due()
-            advance(_note(row["train/loss"], tracker.latest.get("val/loss")))
             started = time.perf_counter()
+            for inputs in loader.after(state.step):
+                row = train_step(state, one_ahead(inputs.uploads), inputs.clip_ids)
+                if state.step % log_every == 0 or state.step == last_step:
+                    speed = performance(started, inputs.tokens, state.ranks.device)
+                    tracker.log(state.step, row | inputs.source_counts | speed)
+                if checkpoints.is_due(state.step):
+                    tracker.flush()
+                    checkpoints.save(state)
+                state.ranks.agree_to_go_on()
+                validate_if_due()
+                advance(_note(row["train/loss"], tracker.latest.get("val/loss")))
+                started = time.perf_counter()
+    except Stopped as stop:
+        # A step or a validation that was cut short has changed nothing, and is done again after the resume.
+        tracker.flush()
+        checkpoints.save_unless_saved(state)
+        raise Stopped(stop.signal, state.step) from None
 
 
 def _note(loss: float, held_out: float | None) -> str:

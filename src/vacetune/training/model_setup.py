@@ -128,7 +128,12 @@ def load_state(
         # So that the logged peak is this run's, and not the encoders' or an earlier job's.
         torch.cuda.reset_peak_memory_stats(ranks.device)
     shard = sharder(ranks, storage, isinstance(config.adapter, Full)) if layout.sharded else lambda unit: None
-    denoiser = load_for_training(empty_denoiser(weights), weights, storage, config.adapter, config.seed, initial, shard)
+    # Loading a large model from a slow disk may take one rank longer than a step's collectives would wait.
+    denoiser = ranks.run_together(
+        lambda: load_for_training(
+            empty_denoiser(weights), weights, storage, config.adapter, config.seed, initial, shard
+        )
+    )
     shard(denoiser)
     denoiser.sequence_group = ranks.sequence_group
     denoiser.folds_text = layout.attention_job.has_text_bias
@@ -136,8 +141,6 @@ def load_state(
     denoiser.use_kernels(layout.kernels)
     for block, mode in zip(denoiser.all_blocks, layout.recomputation.modes(len(denoiser.all_blocks)), strict=True):
         block.recompute, block.compiled = mode, config.trainer.compile
-    # Loading a large model from a slow disk may take one rank longer than a step's collectives would wait.
-    ranks.barrier()
     return TrainState(denoiser, config.optim, ranks, config.ema)
 
 

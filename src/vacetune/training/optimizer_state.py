@@ -69,7 +69,8 @@ def unpack(optimizer: Optimizer, weights: Mapping[str, nn.Parameter], descriptio
     state = {name: built(about, name, weights.get(name, any_weight)) for name, about in description.items()}
     group.update(optimizer.defaults | state.pop(_SETTINGS))
     optimizer.state.clear()
-    optimizer.state.update({weights.get(name, name): value for name, value in state.items()})  # type: ignore[misc]
+    keys: dict[str, Any] = {**{name: name for name in state}, **weights}
+    optimizer.state.update({keys[name]: value for name, value in state.items()})
     return tensors
 
 

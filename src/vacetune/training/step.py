@@ -24,7 +24,9 @@ def train_step(state: TrainState, batches: Iterable[Batch], clip_ids: Sequence[s
     """
     step, weights, device = state.step + 1, list(state.trainable.values()), state.ranks.device
     total = torch.zeros((), device=device)
-    for batch in batches:
+    for number, batch in enumerate(batches):
+        if number:
+            state.ranks.agree_to_go_on()
         total += accumulate_gradients(state.denoiser, batch.to(device))
     if missing := [name for name, weight in state.trainable.items() if weight.grad is None]:
         raise UserError(

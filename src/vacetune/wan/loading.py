@@ -7,6 +7,7 @@ import torch
 from peft import LoraConfig, inject_adapter_in_model
 from torch import Tensor, nn
 
+from vacetune.distributed.stop import raise_if_stopped
 from vacetune.errors import UserError
 from vacetune.randomness import seed_for
 from vacetune.wan.adapter_file import DOWN, UP, AdapterWeights
@@ -135,6 +136,7 @@ def _fill(
     denoiser.compute_dtype, denoiser.residual_dtype = storage.compute_dtype, storage.residual_dtype
     denoiser.offload = Offload(len(denoiser.all_blocks), storage.device)
     for prefix, unit in units:
+        raise_if_stopped()
         for name, empty in list(unit.named_parameters(prefix)):
             owner, _, attribute = name.rpartition(".")
             tensor = value(name.replace(".base_layer.", ".").replace(".default.", "."), empty.shape)

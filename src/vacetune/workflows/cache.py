@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from vacetune.config.schema import RunConfig
+from vacetune.distributed.stop import deferred_stops
 from vacetune.errors import UserError
 from vacetune.wan.folder import ModelFolder
 from vacetune.workflows.hardware import join_ranks
@@ -19,8 +20,9 @@ def fill_cache(config: RunConfig, output_dir: Path) -> None:
     ranks.require_shared(config.cache.dir, "cache.dir")
     inputs = open_inputs(config, ranks)
     inputs.announce(validates=False)
-    with explain_out_of_memory():
-        fill_for_training(Pretrained.open(inputs, ranks, output_dir), inputs, after_step=0)
+    pretrained = Pretrained.open(inputs, ranks, output_dir)
+    with explain_out_of_memory(), deferred_stops():
+        fill_for_training(pretrained, inputs, after_step=0)
 
 
 def fill_for_training(pretrained: Pretrained, inputs: Inputs, after_step: int) -> None:

@@ -12,6 +12,7 @@ from vacetune import console
 from vacetune.config.schema import RunConfig
 from vacetune.data.media.panels import contact_sheet
 from vacetune.distributed.ranks import Ranks
+from vacetune.distributed.stop import deferred_stops
 from vacetune.errors import CacheLost, UserError
 from vacetune.evaluation.validator import Validator
 from vacetune.runs import environment
@@ -79,7 +80,7 @@ class Finetune:
             record = stored.model_copy(update={"config": record.config, "choices": record.choices, "result": None})
         record.starts.append(self._start(step, changes))
         try:
-            with explain_out_of_memory(), self._wandb(record) as wandb:
+            with explain_out_of_memory(), self._wandb(record) as wandb, deferred_stops():
                 layout = self._choose_layout(pretrained, record, replayed or record)
                 self._train(pretrained, record, layout, initial, wandb)
         finally:
@@ -253,6 +254,8 @@ def _denoiser_of(pretrained: Pretrained, state: TrainState, layout: Layout, expe
     if expert == pretrained.config.model:
         return state.denoiser
     storage = replace(pretrained.storage, stream_blocks=True)
-    other = load_for_inference(denoiser_files(pretrained.folder, expert), storage, None)
+    files, ranks = denoiser_files(pretrained.folder, expert), pretrained.ranks
+    other = ranks.run_together(lambda: load_for_inference(files, storage, None))
+    other.sequence_group = ranks.sequence_group
     other.use_kernels(layout.kernels)
     return other

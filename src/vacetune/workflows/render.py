@@ -8,6 +8,7 @@ from vacetune.console import warn
 from vacetune.data.lerobot.selection import Selection
 from vacetune.data.sources.lerobot import LeRobot
 from vacetune.data.whole_clips import WholeClip, whole_clips
+from vacetune.distributed.stop import deferred_stops
 from vacetune.errors import UserError
 from vacetune.notices import gathering, grouped
 from vacetune.rendering.destination import Destination, VideoFiles
@@ -53,7 +54,8 @@ def render(config: RunConfig, experts: TrainedExperts, order: RenderOrder, outpu
         inference = Inference.of(inputs, ranks, experts, output_dir, inputs.clips, "given")
         ranks.run_on_first(lambda: claim_folder(folder, inference, looks, destination))
         job = RenderJob(inference, folder, destination)
-        job.run([Video(each, look) for each in footage for look in looks])
+        with deferred_stops():
+            job.run([Video(each, look) for each in footage for look in looks])
         return ranks.run_on_first(lambda: job.finish(footage, looks))
 
 
