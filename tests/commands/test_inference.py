@@ -125,6 +125,7 @@ def test_two_experts_train_on_their_own_ranges_and_sample_as_a_pair(demo, monkey
         "size.width=48",
         "trainer.steps=1",
         "optim.lr=0.02",
+        "sampling.shift=5",  # so that each expert gets one of the two steps
     ]
     vacetune("train", "-m", *demo, *words, "model.expert=high,low", "hydra.sweep.dir=pair")
     assert len(timesteps) == 12 and min(timesteps[:6]) >= 875 > max(timesteps[6:])
