@@ -52,4 +52,4 @@ def test_a_host_that_never_comes_is_a_message(demo):
     with two_hosts() as hosts:
         shell(*hosts[1], "ip", "link", "set", "wire", "down")
         for status, text in on_both(hosts, *demo, TIMEOUT):
-            assert status == 1 and "Traceback" not in text and "The ranks did not meet" in text, text
+            assert status == 1 and len(text.splitlines()) <= 2 and "The ranks did not meet" in text, text

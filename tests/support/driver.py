@@ -107,7 +107,7 @@ def render(words):
 
 def main(words):
     real_step, real_save, real_validation = loop.train_step, checkpoint_io.save_tensors, Validator.run
-    current = {}
+    current = {"step": 0}
 
     def train_step(state, batches, clip_ids):
         current["step"] = state.step + 1

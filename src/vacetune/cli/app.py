@@ -95,10 +95,4 @@ def _launch(command: str, words: list[str]) -> None:
 def _launch_id(typed: list[str]) -> str:
     """The ranks meet before a config is composed, so only a timeout that was typed applies to that."""
     minutes = overrides.value_of("trainer.timeout_minutes", typed)
-    try:
-        return launcher.launch_id(minutes if isinstance(minutes, int | float) else 30)
-    except RuntimeError as error:
-        if not (cause := joining.broken_connection(error)):
-            raise
-        place = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
-        raise UserError(f"The ranks did not meet at {place} ({cause}). Check each machine, and start again.") from None
+    return launcher.launch_id(minutes if isinstance(minutes, int | float) else 30)

@@ -2,12 +2,14 @@
 
 import os
 import secrets
+import socket
 import sys
 import time
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+from vacetune.errors import UserError
 from vacetune.storage.files import digest
 
 # Ranks that were started together can be this far apart after importing torch.
@@ -37,10 +39,30 @@ def store(timeout_minutes: float = 30) -> Any:
 
     if not _stores:
         timeout = timedelta(minutes=max(timeout_minutes, _LEAST_MINUTES_TO_ARRIVE))
-        shared, _, _ = next(torch.distributed.rendezvous("env://", timeout=timeout))
+        try:
+            if rank():
+                _wait_for_the_first_rank(timeout.total_seconds())
+            shared, _, _ = next(torch.distributed.rendezvous("env://", timeout=timeout))
+        except (OSError, torch.distributed.DistError) as error:
+            place, cause = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}", str(error).splitlines()[0]
+            raise UserError(
+                f"The ranks did not meet at {place} ({cause.rstrip('.')}). Check each machine, and start again."
+            ) from None
         prefix = f"vacetune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         _stores.append(torch.distributed.PrefixStore(prefix, shared))
     return _stores[0]
+
+
+def _wait_for_the_first_rank(seconds: float) -> None:
+    """torch would wait too, but it prints a C++ stack for each of its tries that fails."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return socket.create_connection((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), 10).close()
+        except OSError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.1)
 
 
 def launch_id(timeout_minutes: float) -> str:
