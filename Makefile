@@ -2,16 +2,22 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: train test test-full-size test-lerobot lint gpu-check
+.PHONY: train test test-long test-full-size test-cluster test-lerobot lint gpu-check
 
 train: $(READY)
 	$(BIN)/python train.py $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 --dist loadscope -m "not (full_size or lerobot)" $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadscope -m "not (long or full_size or cluster or lerobot)" $(ARGS)
+
+test-long: $(READY)
+	$(BIN)/python -m pytest -n 2 --dist loadscope -m long $(ARGS)
 
 test-full-size: $(READY)
 	$(BIN)/python -m pytest -n 2 -m full_size $(ARGS)
+
+test-cluster: $(READY)
+	$(BIN)/python -m pytest -n 2 --dist loadscope -m cluster $(ARGS)
 
 test-lerobot: $(READY) .venv-lerobot/.installed
 	$(BIN)/python -m pytest -n 2 -m lerobot $(ARGS)

@@ -33,8 +33,13 @@ def commands(page):
     for block in re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL):
         for words in (shlex.split(line, comments=True) for line in block.replace("\\\n", " ").splitlines()):
             for at, word in enumerate(words):
-                if word in ("vacetune", "train.py") and words[0] not in ("pip", "git", "cd"):
-                    yield ["train"] * (word == "train.py") + words[at + 1 :], words[0] in ("accelerate", "torchrun")
+                if word in ("vacetune", "train.py", "conf/slurm/requeue.sbatch") and words[0] not in (
+                    "pip",
+                    "git",
+                    "cd",
+                ):
+                    launched = words[0] in ("accelerate", "torchrun", "sbatch")
+                    yield ["train"] * (word == "train.py") + words[at + 1 :], launched
 
 
 def compose(words):

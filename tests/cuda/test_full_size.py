@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 
 from benchmarks.memory import CASES, on_the_null_gpu
 from benchmarks.models import Models, our_state
 from benchmarks.step import parse_shape
 from tests.support import null_gpu
+from tests.support.cli import vacetune
 from vacetune.config import overrides
 from vacetune.preflight.rehearsal import random_batch
 from vacetune.training.step import train_step
@@ -29,6 +31,9 @@ def test_a_run_fits_its_card_and_the_estimate_is_a_close_upper_bound(card, ranks
         assert found[direction] <= found[f"{direction} estimate"] <= 1.3 * found[direction]
     assert found["decoded at the first try"] and found["left by the VAE"] < 0.6
     assert found["pinned"] == pytest.approx(found["pinned estimate"], rel=0.05, abs=0.1)
+    composed = OmegaConf.create(vacetune("train", *words.split(), "--cfg", "job").text)
+    preset = composed.model.preset
+    assert found["pinned"] + 12 <= preset.host_gb + preset.streamed_gb * composed.memory.stream_blocks
 
 
 def pinned_for_streamed_weights():

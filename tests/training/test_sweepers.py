@@ -7,9 +7,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+from hydra.core.plugins import Plugins
 from omegaconf import OmegaConf
 
 from tests.support.cli import ROOT, assert_same_run, record, train, vacetune
+from vacetune.errors import UserError
 from vacetune.training import model_setup
 
 
@@ -59,3 +61,26 @@ def test_a_job_of_a_sweep_starts_with_the_one_before_freed(demo, monkeypatch):
     monkeypatch.setattr(model_setup, "load_for_training", load)
     vacetune("train", "-m", *demo, "validation.samples=0", "optim.lr=1e30,0,1", "trainer.steps=2", status=1)
     assert alive == [None] * 3
+
+
+@pytest.mark.parametrize(
+    ("words", "gb"),
+    [
+        ("model=vace_1_3b", 24),
+        ("model=vace_14b hydra.launcher.tasks_per_node=8", 8 * 52),
+        ("model=vace_1_3b,vace_fun_a14b", 89),
+        ("model=vace_14b memory.stream_blocks=false,true", 89),
+        ("model=vace_14b hydra.launcher.mem_gb=30", 30),
+    ],
+)
+def test_a_slurm_job_asks_for_the_memory_of_its_sweeps_largest_model(words, gb, monkeypatch):
+    asked = []
+
+    def launch(self, *_, **__):
+        asked.append(self.params["mem_gb"])
+        raise UserError("That is all that is needed.")
+
+    Plugins.instance()  # it imports its plug-ins anew, once
+    monkeypatch.setattr("hydra_plugins.hydra_submitit_launcher.submitit_launcher.BaseSubmititLauncher.launch", launch)
+    vacetune("train", "-m", "experiment=slurm", *words.split(), status=1)
+    assert asked == [gb]
