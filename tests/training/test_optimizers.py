@@ -17,7 +17,7 @@ from vacetune.config import load_config
 from vacetune.distributed import joining
 from vacetune.distributed.ranks import Ranks
 from vacetune.training import checkpoint_io
-from vacetune.training.optimizer import state_copies
+from vacetune.training.optimizer import state_copies, works_on_shards
 from vacetune.training.settings import EmaConfig
 from vacetune.training.state import TrainState
 
@@ -52,12 +52,13 @@ class Awkward(torch.optim.Optimizer):
 def small_state(words, ranks):
     torch.manual_seed(0)
     model = torch.nn.Sequential(*(torch.nn.Linear(a, b, bias="Muon" not in words) for a, b in ((6, 5), (5, 3))))
-    if ranks.world_size > 1:
+    optim = load_config(*words.split()).optim
+    if ranks.world_size > 1 and works_on_shards(optim, ranks):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
         fully_shard(model, mesh=init_device_mesh("cpu", (ranks.world_size,)))
-    return TrainState(model, load_config(*words.split()).optim, ranks, EmaConfig(decay=0.8))
+    return TrainState(model, optim, ranks, EmaConfig(decay=0.8))
 
 
 def go_on(state, last_step):
@@ -96,6 +97,7 @@ def resume_each_in_shards(_):
 def test_each_optimizer_resumes_bit_for_bit_in_shards_and_closely_in_one_process():
     launch(ranks=2, main=resume_each_in_shards)
     for number, words in enumerate(EVERY):
+        assert checkpoint_io.verified(Path(str(number)))["sharded"] == ("Adafactor" not in words), words
         resumed = small_state(words, Ranks())
         checkpoint_io.restore(resumed, Path(str(number)), 3)
         # Muon works in bf16.
@@ -151,8 +153,8 @@ def test_the_average_is_validated_and_exported_and_changes_no_step(demo, finishe
 
     losses = {}
     for use in ("null", "false"):
-        run_in(use, "evaluate", "run=run", f"ema.use={use}", "long_clips=0", "clips=8")
-        losses[use] = json.loads(Path(use, "evaluation.json").read_text())["adapter"]["loss"]
+        run_in(f"use-{use}", "evaluate", "run=run", f"ema.use={use}", "long_clips=0", "clips=8")
+        losses[use] = json.loads(Path(f"use-{use}", "evaluation.json").read_text())["adapter"]["loss"]
     assert losses["null"] == pytest.approx(column("run", "val/loss")[-1], rel=1e-5)
     assert losses["false"] == pytest.approx(column(finished, "val/loss")[-1], rel=1e-5)
     assert losses["null"] != pytest.approx(losses["false"], rel=1e-3)
@@ -166,10 +168,12 @@ def test_the_average_is_validated_and_exported_and_changes_no_step(demo, finishe
     assert "nothing to choose" in vacetune("render", "run=last.safetensors", "ema.use=false", "out=x", status=1).text
 
 
-def test_a_sharded_run_with_an_average_and_another_optimizer_resumes_bit_for_bit(demo):
+@pytest.mark.parametrize("optimizer", ["RMSprop +optim.alpha=0.9", "Adafactor +optim.d=1.5"])
+def test_a_sharded_run_with_an_average_and_another_optimizer_resumes_bit_for_bit(demo, optimizer):
     words = [word for word in demo if "adapter" not in word] + ["adapter=full", "ema.decay=0.7", "trainer.steps=4"]
-    words += ["optim._target_=torch.optim.RMSprop", "+optim.momentum=0.5", "optim.lr=1e-5", "trainer.batch_size=2"]
-    launch(*words, "hydra.run.dir=unbroken", ranks=2)
+    words += [*f"optim._target_=torch.optim.{optimizer}".split(), "optim.lr=1e-5", "trainer.batch_size=2"]
+    text = launch(*words, "hydra.run.dir=unbroken", ranks=2).text
+    assert "with FSDP" in text and ("keeps the trained weights whole" in text) == ("Adafactor" in optimizer)
     launch(*words, "hydra.run.dir=run", ranks=2, AT="step 4", ON_RANK=1, DO="SIGKILL", ok=False)
     shutil.copytree("run", "on_one")
     launch("resume=run", ranks=2)
@@ -178,4 +182,4 @@ def test_a_sharded_run_with_an_average_and_another_optimizer_resumes_bit_for_bit
     alone = train("alone", *words).folder
     for run in ("on_one", "unbroken"):
         assert_close_run(run, alone)
-    assert "optim.momentum: 0.5 -> 0.6" in train("alone", *words, "optim.momentum=0.6", status=1).text
+    assert "optim.maximize: None -> True" in train("alone", *words, "+optim.maximize=true", status=1).text

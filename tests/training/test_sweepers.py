@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from hydra.core.plugins import Plugins
+import submitit
 from omegaconf import OmegaConf
 
 from tests.support.cli import ROOT, assert_same_run, record, train, vacetune
@@ -76,11 +76,11 @@ def test_a_job_of_a_sweep_starts_with_the_one_before_freed(demo, monkeypatch):
 def test_a_slurm_job_asks_for_the_memory_of_its_sweeps_largest_model(words, gb, monkeypatch):
     asked = []
 
-    def launch(self, *_, **__):
-        asked.append(self.params["mem_gb"])
+    def refuse(executor, *_):
+        asked.append(executor._executor.parameters["mem"])
         raise UserError("That is all that is needed.")
 
-    Plugins.instance()  # it imports its plug-ins anew, once
-    monkeypatch.setattr("hydra_plugins.hydra_submitit_launcher.submitit_launcher.BaseSubmititLauncher.launch", launch)
+    monkeypatch.setattr(submitit.SlurmExecutor, "affinity", lambda: 2)
+    monkeypatch.setattr(submitit.AutoExecutor, "map_array", refuse)
     vacetune("train", "-m", "experiment=slurm", *words.split(), status=1)
-    assert asked == [gb]
+    assert asked == [f"{gb}GB"]

@@ -123,7 +123,7 @@ class EncodingCache:
 
         if not self.keeps_clips:
             plates = [self.dataset[recipe] for recipe in recipes]
-            return lambda: finish(map(self.video.encode, plates))
+            return lambda: finish(map(self.video.encode, until_stopped(plates)))
         result = finish(self._stored(self._clip_key(recipe)) for recipe in recipes)
         return lambda: result
 

@@ -6,13 +6,14 @@ from typing import Protocol
 
 import torch
 
+from vacetune.console import say
 from vacetune.data.types import Shape
 from vacetune.distributed import launcher
 from vacetune.distributed.devices import device_name
 from vacetune.distributed.ranks import Ranks
 from vacetune.runs.record import AttentionChoice, MemoryChoice, RunRecord
 from vacetune.storage.files import digest
-from vacetune.training.optimizer import state_copies
+from vacetune.training.optimizer import state_copies, works_on_shards
 from vacetune.training.settings import EmaConfig, OptimConfig, TrainerConfig
 from vacetune.training.sharding import sharder
 from vacetune.training.state import TrainState
@@ -88,7 +89,15 @@ def choose_layout(
     shards, sharing = ranks.world_size if sharded else 1, ranks.sequence_group.world_size
     copies = state_copies(config.optim, ranks.device, isinstance(config.adapter, Full)) + bool(config.ema.decay)
     footprint = Footprint(
-        denoiser, storage, memory, micro_batch * tokens, shards, kernels.multiprocessors, sharing, copies
+        denoiser,
+        storage,
+        memory,
+        tokens=micro_batch * tokens,
+        shards=shards,
+        multiprocessors=kernels.multiprocessors,
+        sequence_parallel=sharing,
+        state_copies=copies,
+        trainable_is_sharded=_shards_trainable(config, sharded, ranks),
     )
     budget = min(ranks.gather(device_budget(ranks.device, ranks.world_size)))
     budget = memory.budget_gb * GB if memory.budget_gb else budget
@@ -127,7 +136,7 @@ def load_state(
     if ranks.device.type == "cuda":
         # So that the logged peak is this run's, and not the encoders' or an earlier job's.
         torch.cuda.reset_peak_memory_stats(ranks.device)
-    shard = sharder(ranks, storage, isinstance(config.adapter, Full)) if layout.sharded else lambda unit: None
+    shard = sharder(ranks, storage, layout.footprint.trainable_is_sharded) if layout.sharded else lambda unit: None
     # Loading a large model from a slow disk may take one rank longer than a step's collectives would wait.
     denoiser = ranks.run_together(
         lambda: load_for_training(
@@ -142,6 +151,15 @@ def load_state(
     for block, mode in zip(denoiser.all_blocks, layout.recomputation.modes(len(denoiser.all_blocks)), strict=True):
         block.recompute, block.compiled = mode, config.trainer.compile
     return TrainState(denoiser, config.optim, ranks, config.ema)
+
+
+def _shards_trainable(config: ModelSections, sharded: bool, ranks: Ranks) -> bool:
+    """Collective. LoRA's few weights stay whole."""
+    if not (sharded and isinstance(config.adapter, Full)):
+        return False
+    if not (works := works_on_shards(config.optim, ranks)):
+        say(f"{config.optim.target} can't work on shards, so each rank keeps the trained weights whole.")
+    return works
 
 
 def _is_sharded(config: ModelSections, ranks: Ranks) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
 from vacetune.settings import class_named
 from vacetune.training.optimizer_state import pack, step_once
@@ -42,6 +43,20 @@ def state_copies(optim: OptimConfig, device: torch.device, has_vectors: bool) ->
         raise UserError(f"{optim.target} can't take a plain step: {error}. Set another optim._target_.") from None
     _, tensors = pack(optimizer, weights)
     return sum(each.nbytes for each in tensors.values() if each.ndim) / sum(each.nbytes for each in weights.values())
+
+
+def works_on_shards(optim: OptimConfig, ranks: Ranks) -> bool:
+    """Collective. Whether it can take a step on FSDP's DTensors. Adafactor, which takes norms in place, can't."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Shard, ones
+
+    mesh = init_device_mesh(ranks.device.type, (ranks.world_size,))
+    weights = [nn.Parameter(ones(_TRIAL_SHAPE, device_mesh=mesh, placements=[Shard(0)]))]
+    try:
+        step_once(build_optimizer(optim, weights, ranks.device), weights)
+    except Exception:  # it may be anyone's class
+        return False
+    return True
 
 
 def _class_of(optim: OptimConfig) -> Any:

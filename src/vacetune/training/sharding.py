@@ -13,7 +13,7 @@ from vacetune.wan.storage import WeightStorage
 
 
 def sharder(ranks: Ranks, storage: WeightStorage, shards_trainable: bool) -> Callable[[nn.Module], None]:
-    """A function to call on each block as it is loaded, and last on the denoiser. LoRA's few weights stay whole."""
+    """A function to call on each block as it is loaded, and last on the denoiser."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 

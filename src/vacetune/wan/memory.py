@@ -89,6 +89,7 @@ class Footprint:
     multiprocessors: int = 0  # as in `Kernels`
     sequence_parallel: int = 1
     state_copies: float = 2  # the optimizer's state and the average, in multiples of the trainable weights
+    trainable_is_sharded: bool = False
 
     def bytes(self, plan: Recomputation) -> float:
         """The peak with that much recomputation."""
@@ -143,11 +144,6 @@ class Footprint:
     @cached_property
     def trainable_bytes(self) -> int:
         return sum(4 * weight.numel() for weight in self.denoiser.parameters() if weight.requires_grad)
-
-    @property
-    def trainable_is_sharded(self) -> bool:
-        """LoRA's few weights never are."""
-        return self.shards > 1 and self.denoiser.vace_patch_embedding.weight.requires_grad
 
     @property
     def pinned_bytes(self) -> float:
