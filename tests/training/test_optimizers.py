@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import vacetune as package
 from tests.support import mini
@@ -16,7 +16,7 @@ from tests.support.processes import launch
 from vacetune.config import load_config
 from vacetune.distributed import joining
 from vacetune.distributed.ranks import Ranks
-from vacetune.training import checkpoint_io
+from vacetune.training import checkpoint_io, optimizer_state
 from vacetune.training.optimizer import state_copies, works_on_shards
 from vacetune.training.settings import EmaConfig
 from vacetune.training.state import TrainState
@@ -61,6 +61,10 @@ def small_state(words, ranks):
     return TrainState(model, optim, ranks, EmaConfig(decay=0.8))
 
 
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
 def go_on(state, last_step):
     """Returns the whole weights and averages."""
     while state.step < last_step:
@@ -70,39 +74,49 @@ def go_on(state, last_step):
         state.optimizer.zero_grad()
         state.ema.update(state.step)
     tensors = [*state.trainable.values(), *state.ema.averages.values()]
-    return torch.cat([(each.full_tensor() if hasattr(each, "full_tensor") else each).flatten() for each in tensors])
+    return torch.cat([whole(each).flatten() for each in tensors])
 
 
 def unbroken_and_resumed(words, ranks, folder):
     state = small_state(words, ranks)
     go_on(state, 3)
     checkpoint_io.save(state, folder, Path(), {})
-    resumed = small_state(words, ranks)
+    saved, resumed = saved_values(state), small_state(words, ranks)
     checkpoint_io.restore(resumed, folder, 3)
-    return go_on(state, 7), go_on(resumed, 7)
+    return go_on(state, 7), go_on(resumed, 7), saved
 
 
 @pytest.mark.parametrize("words", EVERY)
 def test_each_optimizer_resumes_bit_for_bit(words):
-    assert torch.equal(*unbroken_and_resumed(words, Ranks(), Path("saved")))
+    assert torch.equal(*unbroken_and_resumed(words, Ranks(), Path("saved"))[:2])
+
+
+def saved_values(state):
+    """All of the weights, their averages and the optimizer's tensors, whole."""
+    tensors = state.trainable | {f"ema {name}": each for name, each in state.ema.averages.items()}
+    tensors |= optimizer_state.pack(state.optimizer, state.trainable)[1]
+    return {name: whole(each).detach().clone() for name, each in tensors.items()}
 
 
 def resume_each_in_shards(_):
     ranks = joining.join(5, "cpu")
     for number, words in enumerate(EVERY):
-        assert torch.equal(*unbroken_and_resumed(words, ranks, Path(str(number)))), words
+        unbroken, resumed, saved = unbroken_and_resumed(words, ranks, Path(str(number)))
+        assert torch.equal(unbroken, resumed), words
+        save_file(saved, f"{number}-{ranks.rank}.safetensors")
     joining.leave()
 
 
-def test_each_optimizer_resumes_bit_for_bit_in_shards_and_closely_in_one_process():
+def test_each_optimizer_resumes_bit_for_bit_in_shards_and_comes_back_whole_in_one_process():
     launch(ranks=2, main=resume_each_in_shards)
     for number, words in enumerate(EVERY):
         assert checkpoint_io.verified(Path(str(number)))["sharded"] == ("Adafactor" not in words), words
         resumed = small_state(words, Ranks())
         checkpoint_io.restore(resumed, Path(str(number)), 3)
-        # Muon works in bf16.
-        tolerance = 2e-3 if "Muon" in words else 1e-5
-        assert torch.allclose(go_on(resumed, 7), go_on(small_state(words, Ranks()), 7), atol=tolerance), words
+        torch.testing.assert_close(saved_values(resumed), load_file(f"{number}-0.safetensors"), rtol=0, atol=0)
+        # Muon's updates are worked out in bf16, so their rounding depends on the shards.
+        if "Muon" not in words:
+            assert torch.allclose(go_on(resumed, 7), go_on(small_state(words, Ranks()), 7), atol=1e-5), words
 
 
 def test_an_optimizer_gets_the_values_that_are_set_and_its_own_for_the_rest():

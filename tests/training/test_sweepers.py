@@ -80,7 +80,7 @@ def test_a_slurm_job_asks_for_the_memory_of_its_sweeps_largest_model(words, gb, 
         asked.append(executor._executor.parameters["mem"])
         raise UserError("That is all that is needed.")
 
-    monkeypatch.setattr(submitit.SlurmExecutor, "affinity", lambda: 2)
+    monkeypatch.setattr(submitit.SlurmExecutor, "affinity", lambda self: 2)
     monkeypatch.setattr(submitit.AutoExecutor, "map_array", refuse)
     vacetune("train", "-m", "experiment=slurm", *words.split(), status=1)
     assert asked == [f"{gb}GB"]
