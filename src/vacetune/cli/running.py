@@ -45,7 +45,7 @@ def run_job(command: str, composed: DictConfig, added: set[str]) -> float | None
         with endings.in_force():
             return import_module(f"vacetune.cli.commands.{command}").run(Job.from_hydra(command, composed, typed))
 
-    if slurm.is_submitit_job():
+    if in_sweep and submitit_job.is_launcher(context.launcher):
         return _run_submitted(run, folder)
     try:
         return run()

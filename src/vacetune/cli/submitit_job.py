@@ -8,9 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from vacetune.distributed import slurm
-
 FAILURE_FILE = "failure.txt"
+
+
+def is_launcher(launcher: Any) -> bool:
+    """Whether that section of Hydra's config has each job of a sweep run in processes of its own, by submitit."""
+    return "submitit" in launcher._target_
 
 
 def requeuer() -> Callable[[int], int]:
@@ -19,7 +22,7 @@ def requeuer() -> Callable[[int], int]:
 
     def requeue(number: int) -> int:
         try:
-            if slurm.is_submitit_job() and number == signal.SIGUSR2:
+            if number == signal.SIGUSR2 and getattr(handler, "__module__", "").startswith("submitit"):
                 handler(number, None)
         except SystemExit as exit:
             return int(exit.code or 0)  # by which its local executor knows to start the job again

@@ -11,7 +11,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from vacetune import console
-from vacetune.cli.submitit_job import FAILURE_FILE
+from vacetune.cli.submitit_job import FAILURE_FILE, is_launcher
 from vacetune.distributed import launcher
 
 
@@ -23,7 +23,7 @@ class SweepSummary(Callback):
             return
         sweep_dir = Path(config.hydra.sweep.dir)
         # Only jobs that ran in other processes leave these.
-        failures = sorted(sweep_dir.glob(f"*/{FAILURE_FILE}")) if "submitit" in config.hydra.launcher._target_ else []
+        failures = sorted(sweep_dir.glob(f"*/{FAILURE_FILE}")) if is_launcher(config.hydra.launcher) else []
         for path in failures:
             console.say(f"\nThe job in {path.parent} failed.\n{path.read_text().rstrip()}", "red")
         if os.environ["VACETUNE_LAUNCH"].endswith("train"):

@@ -9,10 +9,6 @@ from collections.abc import Mapping
 _PORTS = range(20000, 30000)
 
 
-def is_submitit_job() -> bool:
-    return "SUBMITIT_EXECUTOR" in os.environ and "SUBMITIT_FOLDER" in os.environ
-
-
 def was_requeued() -> bool:
     return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
 
@@ -23,7 +19,7 @@ def adopt_tasks() -> None:
         return
     if found := variables_of_step(os.environ):
         os.environ |= found | {name: os.environ[name] for name in ("MASTER_ADDR", "MASTER_PORT") if name in os.environ}
-    elif is_submitit_job():  # its local executor has no Slurm
+    elif "SUBMITIT_EXECUTOR" in os.environ:  # its local executor has no Slurm
         import submitit
 
         if submitit.JobEnvironment().num_tasks > 1:
