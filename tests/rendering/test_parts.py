@@ -78,6 +78,10 @@ def test_a_looks_file_reads_the_same_however_it_is_typed(text):
     assert looks_of(text) == [Look("no", "On wood. {caption}", (Path("sub/wood.png"),), "source", 10)]
 
 
+def test_a_name_may_have_accents_and_is_the_same_however_they_are_stored():
+    assert looks_of("- name: cafe\u0301\n- name: लकड़ी") == [Look("caf\u00e9"), Look("लकड़ी")]
+
+
 def test_a_prompt_keeps_its_other_braces_and_the_captions_backslashes():
     assert Look("a", "{x} {caption}").prompt_for(r"a\1 {caption}", None) == r"{x} a\1 {caption}"
     assert (Look("a").prompt_for("own", None), Look("a").prompt_for("own", "typed")) == ("own", "typed")

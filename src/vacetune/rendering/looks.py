@@ -1,6 +1,7 @@
 """The looks in which footage is rendered, and the file that lists them."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -71,7 +72,7 @@ def _look(place: str, entry: Any, finder: PathFinder) -> Look:
         raise UserError("\n".join(faults))
     references = entry.get("reference") or []
     return Look(
-        entry["name"].strip(),
+        unicodedata.normalize("NFC", entry["name"].strip()),
         entry.get("prompt"),
         tuple(_picture(place, name, finder) for name in (references if isinstance(references, list) else [references])),
         _picture(place, entry["first_frame"], finder) if entry.get("first_frame") else None,
@@ -87,12 +88,17 @@ def _faults(entry: dict[str, Any]) -> Iterator[str]:
     name, seed = str(entry.get("name") or "").strip(), entry.get("seed")
     if not name:
         yield "has no `name`. Give it one, for its folder."
-    elif not _NAME.fullmatch(name) or name.lower() in _TAKEN_NAMES:
+    elif not _NAME.fullmatch(_without_accents(name)) or name.lower() in _TAKEN_NAMES:
         yield f"is named {name!r}, which can't be its folder. Start with a letter, and use letters, digits, _ and -."
     if not isinstance(entry.get("prompt"), str | None):
         yield "has a prompt that YAML doesn't read as text. Put quotes around it."
     if seed and not (isinstance(seed, str) and re.fullmatch(r"[0-9]{1,30}", seed)):
         yield f"has the seed {seed}. It must be a whole number, 0 or more."
+
+
+def _without_accents(name: str) -> str:
+    """To `re`, a separate accent or a vowel sign is no letter."""
+    return "".join(each for each in name if not unicodedata.category(each).startswith("M"))
 
 
 def _picture(place: str, name: Any, finder: PathFinder) -> Picture:
