@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.cli import ROOT
 
 REHEARSAL = """
@@ -19,6 +21,7 @@ sys.exit(gpu_check.main())
 """
 
 
+@pytest.mark.long
 def test_the_gpu_check_needs_no_video_decoder_and_no_wandb():
     done = subprocess.run([sys.executable, "-c", REHEARSAL], cwd=ROOT, capture_output=True, text=True)
     assert "resume: passed" in done.stdout, done.stderr

@@ -75,6 +75,7 @@ def test_every_public_name_resolves():
     assert all(getattr(package, name).__module__.startswith("vacetune.") for name in package.__all__)
 
 
+@pytest.mark.long
 def test_users_plug_in_a_source_and_an_augmentation_from_their_own_folder():
     shutil.copytree(ROOT / "examples", "mine")
     Path("data").mkdir()
@@ -90,6 +91,7 @@ def test_users_plug_in_a_source_and_an_augmentation_from_their_own_folder():
     assert "1 clip variant (1 new)" in launch(*words, *QUICK, "validation.every=0", "cache.variants=1").text
 
 
+@pytest.mark.long
 def test_the_wheel_trains_outside_the_checkout(demo):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd()], cwd=ROOT, check=True)
     (wheel,) = Path().glob("*.whl")

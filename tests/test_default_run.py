@@ -1,6 +1,9 @@
+import pytest
+
 from tests.support.cli import column, train
 
 
+@pytest.mark.long
 def test_the_default_run_learns_the_composite():
     run = train("run").folder
     loss, psnr, gain = (column(run, f"val/{name}") for name in ("loss", "psnr", "control_gain_seg"))

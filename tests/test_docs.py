@@ -83,6 +83,7 @@ def write_what_the_docs_assume():
     Path("my_captures/labels/0.json").write_text(json.dumps({"frame_id": 0, "sim_time": 0, "image": "0.png"}))
 
 
+@pytest.mark.long
 def test_documented_commands_compose_and_run():
     write_what_the_docs_assume()
     train("outputs/first", *SMALL, "data.episodes=2")

@@ -16,6 +16,7 @@ from vacetune.evaluation.scorer import Scorer
 SCORED = (*QUICK, "validation.every=1")
 
 
+@pytest.mark.long
 def test_the_loss_is_of_the_videos_frames_alone():
     train("run", *SCORED, "validation.clips=1")
     names = ("val/loss", "val/loss_foreground", "val/loss_background")
@@ -32,6 +33,7 @@ def test_only_rows_of_the_last_set_are_compared():
     assert first_and_last(old + new) == {"loss": (2.0, 1.0)}
 
 
+@pytest.mark.long
 def test_other_clips_at_a_resume_start_the_best_anew_and_keep_the_earlier():
     train("run", *SCORED, "trainer.steps=2", "validation.levels=2")
     (earlier,) = Path("run/best").iterdir()
@@ -41,12 +43,14 @@ def test_other_clips_at_a_resume_start_the_best_anew_and_keep_the_earlier():
     run_in("export", "export", f"run=run/earlier-best/{earlier.name}", "format=diffsynth", "out=out.safetensors")
 
 
+@pytest.mark.long
 def test_nan_is_never_best(monkeypatch):
     monkeypatch.setattr(Scorer, "_losses", lambda *_: {"loss": math.nan})
     assert "not finite" in train("run", *SCORED).text
     assert not list(Path("run").glob("best/*"))
 
 
+@pytest.mark.long
 def test_compare_ranks_runs_on_the_same_clips():
     train("idle", *SCORED, "optim.lr=0")
     train("trained", *SCORED, "optim.lr=1e-3")
@@ -62,6 +66,7 @@ def test_compare_ranks_runs_on_the_same_clips():
     assert f"{best['loss']:.5f}" in Path("out/report.html").read_text()
 
 
+@pytest.mark.long
 def test_compare_warns_of_a_run_that_trained_on_the_clips_and_refuses_another_size():
     train("all", *QUICK, "data.val_fraction=0", "control=depth")
     train("some", *QUICK)
@@ -70,6 +75,7 @@ def test_compare_warns_of_a_run_that_trained_on_the_clips_and_refuses_another_si
     assert "differ in size" in run_in("other", "compare", "runs=[some,narrow]", status=1).text
 
 
+@pytest.mark.long
 def test_a_sweep_warns_only_if_its_runs_were_scored_differently():
     def sweep(name, swept):
         return vacetune("train", "-m", *SCORED, "validation.clips=1", swept, f"hydra.sweep.dir={name}").text
@@ -82,6 +88,7 @@ def test_a_sweep_of_another_command_fails_if_its_jobs_do():
     assert "2 of the sweep's 2" in vacetune("plates", "-m", "data=bundles", "data.root=a,b", status=1).text
 
 
+@pytest.mark.long
 def test_a_best_checkpoint_starts_a_run_and_an_earlier_adapter_is_exported():
     train("run", *SCORED, "checkpoint.best_by=val/loss")
     (best,) = Path("run/best").iterdir()
@@ -94,6 +101,7 @@ def test_a_best_checkpoint_starts_a_run_and_an_earlier_adapter_is_exported():
     assert mini.relative_error(exported, before) == 0
 
 
+@pytest.mark.long
 def test_a_reference_that_would_come_from_a_missing_target_is_refused():
     train("run", *QUICK, "data.reference_frame=first")
     window = next(Path(record("run")["config"]["data"]["root"]).rglob("sample.json")).parent

@@ -16,6 +16,7 @@ from vacetune.workflows.train import train as train_workflow
 from vacetune.workflows.trained_run import open_experts
 
 
+@pytest.mark.long
 def test_the_workflows_give_what_the_commands_give(demo, finished):
     result = train_workflow(load_config(*demo), Path("run"))
     assert_same_run("run", finished)

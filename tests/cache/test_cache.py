@@ -71,11 +71,13 @@ def test_other_encoder_weights_or_dtype_miss_the_cache():
     assert "(1 new) and 2 captions (0 new)" in run_in("a", "cache", *words).text
 
 
+@pytest.mark.long
 def test_a_run_without_the_cache_is_identical(demo, finished):
     assert_same_run(train("run", *demo, "cache.enabled=false", "cache.dir=unused").folder, finished)
     assert not Path("unused/entries").exists()
 
 
+@pytest.mark.long
 def test_null_variants_make_other_draws(demo, finished):
     run = train("run", *demo, "cache.enabled=false", "cache.variants=null").folder
     assert column(run, "train/loss")[0] == column(finished, "train/loss")[0]
@@ -88,6 +90,7 @@ def test_after_the_cache_command_training_loads_no_encoder(demo, monkeypatch):
     assert len(column(train("run", *demo, "cache.dir=cache", "validation.samples=0").folder, "train/loss")) == 6
 
 
+@pytest.mark.long
 def test_damaged_entries_are_encoded_again(demo, finished):
     run_in("fill", "cache", *demo, "cache.dir=cache")
     run_in("fill", "cache", *demo, "cache.dir=cache")
@@ -99,6 +102,7 @@ def test_damaged_entries_are_encoded_again(demo, finished):
     assert_same_run(outcome.folder, finished)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("step", [0, 1, 2])
 def test_a_cache_that_is_deleted_during_a_run_is_mended_in_one_pass_with_no_denoiser_loaded(
     demo, finished, monkeypatch, step

@@ -151,6 +151,7 @@ REAL = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("folder", REAL)
 def test_real_data_checks_and_trains(real, folder):
     words = [*REAL[folder], f"data.root={real / folder}"]
@@ -158,6 +159,7 @@ def test_real_data_checks_and_trains(real, folder):
     assert (train("run", *words, *QUICK).folder / "adapter.safetensors").exists()
 
 
+@pytest.mark.long
 def test_real_footage_goes_through_bundle_and_trains(real):
     layers = {"rgb": "", "depth": "_depth", "seg": "_seg", "mask": "_mask"}
     given = [f"{name}={shutil.copy(real / f'footage/handover{end}.mp4', '.')}" for name, end in layers.items()]

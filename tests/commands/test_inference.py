@@ -27,6 +27,7 @@ def first(run, *words):
     return next(iter(sampled(run, "clips=1", *words).values()))
 
 
+@pytest.mark.long
 def test_sample_writes_the_held_out_clips_and_each_setting_counts(finished):
     videos = sampled(finished)
     assert list(videos) == record(finished)["data"]["held_out"]
@@ -38,6 +39,7 @@ def test_sample_writes_the_held_out_clips_and_each_setting_counts(finished):
     assert len(set(found)) == len(changes) and found[0] == next(iter(videos.values())).tobytes()
 
 
+@pytest.mark.long
 def test_new_data_gets_the_runs_own_preprocessing_and_needs_no_target(demo):
     run = train(
         "run", *demo, "trainer.steps=1", "validation.every=0", "data.max_seg_id=15", "size.width=64", "letterbox=crop"
@@ -52,6 +54,7 @@ def test_new_data_gets_the_runs_own_preprocessing_and_needs_no_target(demo):
         assert "must stay as they were" in run_in("out", "sample", f"run={run}", word, status=1).text
 
 
+@pytest.mark.long
 def test_scenes_and_captures_are_sampled_without_their_pictures(demo):
     words = [*demo, "trainer.steps=1", "validation.every=0"]
     Path("scene").mkdir()
@@ -75,6 +78,7 @@ def test_scenes_and_captures_are_sampled_without_their_pictures(demo):
     assert np.array_equal(with_images, first("boxes", "data.image_size=[48,32]"))
 
 
+@pytest.mark.long
 def test_evaluate_agrees_with_training_and_gives_intervals(finished):
     run_in("out", "evaluate", f"run={finished}")
     scores = json.loads(Path("out/evaluation.json").read_text())
@@ -106,6 +110,7 @@ def test_an_adapter_that_is_not_the_runs_own_is_refused(finished):
     assert path.read_bytes() == (finished / "adapter.safetensors").read_bytes()
 
 
+@pytest.mark.long
 def test_two_experts_train_on_their_own_ranges_and_sample_as_a_pair(demo, monkeypatch):
     shutil.copytree(MINI_FOLDER, "model")
     for expert in ("high", "low"):
@@ -153,6 +158,7 @@ def test_an_inpainting_run_hides_the_masked_pixels_of_new_controls_too():
     assert np.array_equal(*sampled("run", "data.metadata=new.csv").values())
 
 
+@pytest.mark.long
 def test_another_frame_policy_or_source_keeps_the_runs_settings(demo):
     run = train("run", *demo, "trainer.steps=1", "validation.every=0", "frames.count=1").folder
     assert len(first(run, "frames=last_n")) == 1

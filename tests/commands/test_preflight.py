@@ -23,6 +23,7 @@ def preflight(*words, status=0):
     return json.loads(Path("out/preflight.json").read_text()), text
 
 
+@pytest.mark.long
 def test_the_forecast_counts_the_work_and_the_disk_that_the_run_then_takes(demo, monkeypatch):
     """With a clock on which each piece of work takes a second, the hours are a count of the pieces."""
     words = [*demo, "cache.dir=cache", "trainer.micro_batch_size=1", "sampling.guidance=3", "checkpoint.keep=9"]

@@ -47,6 +47,7 @@ def generated_shape(run):
     return vacetune.load(run).generate({"control": noise(7, 40, 50, 3)}, reference=noise(9, 9, 3)).shape
 
 
+@pytest.mark.long
 def test_every_command_runs(short):
     lines = [
         ["cache", *short],
@@ -100,6 +101,7 @@ def test_compiled_blocks_run_with_every_memory_switch(short, recompute):
     assert len(column("run", "train/loss")) == 2
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("words", "kinds"),
     [
@@ -127,6 +129,7 @@ def exchanges(rank):
     return [line[0] if line[0] in paired else line for line in lines if line[0] != "receive"], paired
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "words",
     [

@@ -102,6 +102,7 @@ def step_under_the_sanitizer(sabotage):
     return "none"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("sabotage", [None, "no wait for the copy", "no wait for the computation"])
 def test_torchs_sanitizer_finds_no_race_between_the_streams(sabotage):
     found = null_gpu.run(step_under_the_sanitizer, sabotage)

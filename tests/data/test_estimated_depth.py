@@ -86,6 +86,7 @@ def test_only_a_camera_without_depth_gets_an_estimate(estimated):
     assert [bool(tile.estimated_depth) for tile in opened.clips[0].tiles] == [False, True]
 
 
+@pytest.mark.long
 def test_ranks_share_the_estimates_and_the_run_renders_and_is_scored_with_them(estimated):
     videos(3, frames=9)
     words = [*QUICK, *VIDEOS, depth_model(), "sampling.steps=1", "frames.count=5", "hydra.run.dir=run"]

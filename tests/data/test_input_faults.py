@@ -181,6 +181,7 @@ def test_lists_and_numbers_in_cells_mean_what_they_say():
         inputs(*EDGES)
 
 
+@pytest.mark.long
 def test_dangling_links_unused_files_and_inverted_depth_are_named_in_bundles():
     boxes = np.array([awkward.box(t) for t in range(5)])
     for number in range(5):

@@ -69,6 +69,7 @@ def test_a_shared_file_is_decoded_and_digested_once_and_not_at_the_second_start(
     assert len(inputs(*LEROBOT).clips) == 40 and len(calls) == 3
 
 
+@pytest.mark.long
 def test_missing_videos_are_listed_and_can_be_skipped(demo):
     root = dataset("v2.1")
     next(root.rglob("episode_000001.mp4")).unlink()
@@ -142,6 +143,7 @@ def test_a_hub_name_is_downloaded_and_recorded_as_a_name(monkeypatch):
     assert asked == [("lab/cups", "dataset")] and record(run)["config"]["data"]["root"] == "lab/cups"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "missing"), [("g1_v21", 98), ("droid_v30", 2), ("tiny_v21", 0), ("tiny_v30", 0), ("tiny_v30_depth", 0)]
 )

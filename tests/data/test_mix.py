@@ -53,6 +53,7 @@ def test_each_clip_of_a_mix_meets_all_noise_levels():
     assert all(len(each) == 5 for each in levels.values())
 
 
+@pytest.mark.long
 def test_a_mix_logs_each_source_and_resumes_bit_for_bit_from_another_place():
     mix()
     words = [*QUICK, *MIX, "trainer.steps=6", "trainer.batch_size=4", "checkpoint.every=2", "validation.clips=1"]
@@ -126,6 +127,7 @@ def test_long_clips_are_drawn_and_covered_by_their_length_when_asked():
     assert "span 100% of the frames" in run_in("check", "check", *words, "data.by_length=true").text
 
 
+@pytest.mark.long
 def test_real_sources_train_together(real):
     Path("mix.yaml").write_text(
         f"sim: {{data: bundles, root: {real}/bundles, weight: 3}}\n"

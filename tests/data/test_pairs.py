@@ -99,6 +99,7 @@ def test_masked_target_pixels_never_reach_the_context(control):
     assert (found[0].control[generated] == 127).all() and found[0].control[~generated].std() > 10
 
 
+@pytest.mark.long
 def test_video_mask_and_any_number_of_references_train_together():
     encode("data/mask.mkv", noise(5, 64, 96, below=2) * 255)
     references = ["", "1.png", "\"['2.png', '1.png']\""]

@@ -28,6 +28,7 @@ def plan(every, seed=0, batch_size=4, variants=3, words=()):
     )
 
 
+@pytest.mark.long
 def test_a_step_depends_on_nothing_but_the_seed_and_the_step():
     every = clips(*[WIDE] * 5, *[TALL] * 2)
     forwards, backwards = plan(every), plan(every)

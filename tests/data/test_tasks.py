@@ -79,6 +79,7 @@ def test_a_plain_video_gets_tasks_too():
     assert np.array_equal(plates.control[0], plates.target[0])
 
 
+@pytest.mark.long
 def test_validation_scores_each_task_and_a_resume_is_exact(demo):
     words = [*demo, "task=mixed", "validation.samples=0", "validation.levels=1", "optim.decay_steps=6"]
     words += ["validation.control_gain=false"]

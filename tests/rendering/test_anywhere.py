@@ -31,6 +31,7 @@ def controls(layers):
     return {name: layers[name] for name in ("depth", "seg", "normal")}
 
 
+@pytest.mark.long
 def test_generate_gives_the_very_frames_of_render_and_writes_nothing(continuing):
     layers = episode()
     render(continuing, "seed=3")
@@ -73,6 +74,7 @@ def test_layers_that_would_be_misread_are_refused(continuing, change, cause):
         vacetune.load(continuing).generate({name: each for name, each in layers.items() if each is not None})
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("adapter", ["lora", "full"])
 def test_an_exported_file_alone_renders_and_samples_as_its_run(demo, adapter):
     words = [word for word in demo if "adapter" not in word] + [*QUICK, f"adapter={adapter}", "validation.every=0"]
@@ -100,6 +102,7 @@ def test_an_exported_file_alone_renders_and_samples_as_its_run(demo, adapter):
     assert np.array_equal(vacetune.load(files[1]).generate({"seg": layers["seg"]}), expected)
 
 
+@pytest.mark.long
 def test_a_file_is_refused_where_it_cannot_serve(continuing):
     episode(frames=5)
     file = shutil.copy(continuing / "adapter.safetensors", "copy.safetensors")

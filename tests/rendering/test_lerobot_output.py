@@ -128,6 +128,7 @@ def test_a_grid_is_cut_apart_again(run, echo):
     ]
 
 
+@pytest.mark.long
 def test_a_dataset_is_complete_or_not_there(run):
     dataset(cameras=(TOP, WRIST))
     render(run, *AS_LEROBOT)

@@ -33,6 +33,7 @@ def counting(monkeypatch, owner, name):
     return calls
 
 
+@pytest.mark.long
 def test_joined_windows_render_as_the_uncut_episode_at_its_size_and_rate(continuing):
     episode(cuts=[(9, 14), (0, 7), (4, 11)], fps=30)
     episode(root="uncut", fps=30)
@@ -73,6 +74,7 @@ def test_each_output_frame_is_that_of_its_source_to_the_very_edge(continuing, mo
     assert np.abs(video - control)[:, :, 15:].max() < 6 and video[:, :, :6].min() > 240
 
 
+@pytest.mark.long
 def test_each_window_is_given_the_last_frames_of_the_one_before(continuing, monkeypatch):
     episode(frames=11)
     made, kept, decode_, encode_ = [], [], VideoEncoder.decode, VideoEncoder.encode_kept
@@ -86,6 +88,7 @@ def test_each_window_is_given_the_last_frames_of_the_one_before(continuing, monk
     assert len(kept) == 2 and "Use at most 4" in render(continuing, "render.overlap=5", out="never", status=1)
 
 
+@pytest.mark.long
 def test_a_named_look_takes_nothing_of_the_source_unless_it_asks(continuing):
     episode()
     episode(root="repainted", target=noise(14, 80, 120, 3), plate=noise(80, 120, 3))
@@ -103,6 +106,7 @@ def test_a_named_look_takes_nothing_of_the_source_unless_it_asks(continuing):
     assert len(videos("blind")) == 2 and videos("blind").items() <= ours.items()
 
 
+@pytest.mark.long
 def test_weights_are_loaded_once_and_a_control_is_encoded_once_for_all_looks(continuing, monkeypatch):
     episode()
     episode("ep1", number=1)
@@ -115,6 +119,7 @@ def test_weights_are_loaded_once_and_a_control_is_encoded_once_for_all_looks(con
     assert videos("alone") == {"own/ep0.mp4": videos()["own/ep0.mp4"]}
 
 
+@pytest.mark.long
 def test_memory_does_not_grow_with_the_length(continuing):
     peaks = []
     for frames in (21, 21, 161):
@@ -129,6 +134,7 @@ def test_memory_does_not_grow_with_the_length(continuing):
     assert peaks[2] - peaks[1] < 1.5e6
 
 
+@pytest.mark.long
 def test_a_killed_render_goes_on_and_ends_as_an_unbroken_one_on_any_ranks(continuing):
     for number in range(3):
         episode(f"ep{number}", 9 + number, number)
@@ -248,6 +254,7 @@ def test_sample_keeps_the_videos_that_it_finished(finished, monkeypatch):
     assert [len(decode(path)) for path in Path("out").rglob("*.mp4")] == [5]
 
 
+@pytest.mark.long
 def test_evaluate_reports_seams_and_drift_on_long_clips(continuing):
     episode(frames=43)
     episode("short", 5, 1)
@@ -260,6 +267,7 @@ def test_evaluate_reports_seams_and_drift_on_long_clips(continuing):
     assert found["base"]["seam"] != found["adapter"]["seam"]
 
 
+@pytest.mark.long
 def test_real_footage_renders_whole_in_two_looks(real, demo):
     words = ["data=pairs", f"data.root={real}/footage/bottle_av1.mp4", "data.caption=A bottle.", "control=edges"]
     run = train("run", *QUICK, demo[0], *words, "task=episodes", "validation.every=0", "frames.count=9").folder

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from hydra._internal.hydra import Hydra
 from safetensors.torch import load_file
 
 from tests.support import mini
@@ -15,6 +16,9 @@ from vacetune import cli
 from vacetune.config import load_config
 from vacetune.distributed.ranks import Ranks
 from vacetune.workflows.inputs import open_inputs
+
+# Hydra composes each config twice, the first time only to read `hydra.mode`, which none of ours sets.
+Hydra.get_mode = lambda *_, **__: None
 
 ROOT = Path(__file__).parents[2]
 QUICK = ["logger=none", "trainer.steps=2", "trainer.batch_size=2", "validation.samples=0", "validation.levels=1"]

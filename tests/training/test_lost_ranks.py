@@ -27,6 +27,7 @@ def test_a_dead_rank_ends_the_others_with_the_resume_command(demo, finished, pla
     assert all("To resume: vacetune train resume=" in line for line in lines)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("frozen", [0, 1])
 def test_a_rank_that_falls_silent_in_the_cache_fill_ends_the_other(demo, frozen):
     words = [*demo, BRIEF, "cache.dir=cache", "hydra.run.dir=run"]
@@ -35,6 +36,7 @@ def test_a_rank_that_falls_silent_in_the_cache_fill_ends_the_other(demo, frozen)
     assert f"rank {frozen} has not answered for 3 seconds" in line and "cache.dir=cache" in line
 
 
+@pytest.mark.long
 def test_a_rank_that_is_busy_for_longer_than_the_timeout_is_not_lost(demo):
     words = [*demo, BRIEF, "cache.dir=cache", "trainer.steps=1", "validation.every=0"]
     launch(*words, ranks=2, main=with_a_quick_watch, AT="clip 1", ON_RANK=1, DO="dawdle", SECONDS=7)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -49,10 +50,15 @@ class Awkward(torch.optim.Optimizer):
             weight -= group["lr"] * group["scale"] * (state["last"][0].float() + state["ratio"][0] / calls)
 
 
+@cache
+def optim_of(words):
+    return load_config(*words.split()).optim
+
+
 def small_state(words, ranks):
     torch.manual_seed(0)
     model = torch.nn.Sequential(*(torch.nn.Linear(a, b, bias="Muon" not in words) for a, b in ((6, 5), (5, 3))))
-    optim = load_config(*words.split()).optim
+    optim = optim_of(words)
     if ranks.world_size > 1 and works_on_shards(optim, ranks):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
@@ -107,10 +113,12 @@ def resume_each_in_shards(_):
     joining.leave()
 
 
+@pytest.mark.long
 def test_each_optimizer_resumes_bit_for_bit_in_shards_and_comes_back_whole_in_one_process():
     launch(ranks=2, main=resume_each_in_shards)
     for number, words in enumerate(EVERY):
-        assert checkpoint_io.verified(Path(str(number)))["sharded"] == ("Adafactor" not in words), words
+        works_whole = "Adafactor" in words or "Rprop" in words  # these use operations that DTensor lacks
+        assert checkpoint_io.verified(Path(str(number)))["sharded"] != works_whole, words
         resumed = small_state(words, Ranks())
         checkpoint_io.restore(resumed, Path(str(number)), 3)
         torch.testing.assert_close(saved_values(resumed), load_file(f"{number}-0.safetensors"), rtol=0, atol=0)
@@ -151,6 +159,7 @@ def test_what_cannot_work_is_refused_before_the_data_is_read(words, cause):
     assert cause in train("run", "data=bundles", "data.root=missing", *words.split(), status=1).text
 
 
+@pytest.mark.long
 def test_the_average_is_validated_and_exported_and_changes_no_step(demo, finished):
     train("run", *demo, "ema.decay=0.5", "checkpoint.every=1", "checkpoint.keep=6")
     assert column("run", "train/loss") == column(finished, "train/loss")
@@ -182,6 +191,7 @@ def test_the_average_is_validated_and_exported_and_changes_no_step(demo, finishe
     assert "nothing to choose" in vacetune("render", "run=last.safetensors", "ema.use=false", "out=x", status=1).text
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("optimizer", ["RMSprop +optim.alpha=0.9", "Adafactor +optim.d=1.5"])
 def test_a_sharded_run_with_an_average_and_another_optimizer_resumes_bit_for_bit(demo, optimizer):
     words = [word for word in demo if "adapter" not in word] + ["adapter=full", "ema.decay=0.7", "trainer.steps=4"]

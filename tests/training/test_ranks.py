@@ -32,6 +32,7 @@ def on_three(demo, tmp_path_factory):
     return folder
 
 
+@pytest.mark.long
 def test_resume_after_kills_matches_unbroken_run_on_three_ranks(demo, on_three):
     launch(*demo, "hydra.run.dir=run", ranks=3, AT="step 4", ON_RANK=2, DO="SIGKILL", ok=False)
     launch("resume=run", ranks=3, AT="save 6", DO="SIGKILL", ok=False)
@@ -43,6 +44,7 @@ def test_resume_after_kills_matches_unbroken_run_on_three_ranks(demo, on_three):
     assert_close_run("on_one", on_three)
 
 
+@pytest.mark.long
 def test_each_step_has_the_same_inputs_on_one_two_and_three_ranks(demo, on_three, finished):
     """The two ranks run under `accelerate launch`, as a sweep, in a folder that they have to agree on."""
     for folder in ("one", "two"):
@@ -61,6 +63,7 @@ def test_each_step_has_the_same_inputs_on_one_two_and_three_ranks(demo, on_three
     assert_close_run(on_three, finished)
 
 
+@pytest.mark.long
 def test_fsdp_matches_one_process_and_resumes_on_other_ranks(demo, finished):
     words = [word for word in demo if "adapter" not in word] + [
         "optim.lr=1e-4",
@@ -83,6 +86,7 @@ def test_fsdp_matches_one_process_and_resumes_on_other_ranks(demo, finished):
     assert_close_run("on_one", "full")
 
 
+@pytest.mark.long
 def test_one_clip_on_two_ranks_finishes_after_a_signal_to_one_of_them():
     bundle(window())
     words = [*BUNDLES, *QUICK, "trainer.steps=3", "validation.samples=1", "hydra.run.dir=run", "checkpoint.every=0"]
@@ -92,6 +96,7 @@ def test_one_clip_on_two_ranks_finishes_after_a_signal_to_one_of_them():
     assert [row["step"] for row in rows("run")] == [0, 1, 2, 3, 3]
 
 
+@pytest.mark.long
 def test_one_ranks_failure_ends_a_sweep(demo):
     text = launch(
         "-m", *demo, "seed=0,1", "hydra.sweep.dir=sweep", ranks=2, AT="step 2", ON_RANK=1, DO="raise", ok=False

@@ -59,6 +59,7 @@ def test_a_signal_saves_at_the_end_of_the_step(demo, finished, stop_at, number):
     assert_same_run(train("run", *demo).folder, finished)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["weights.safetensors", "manifest.json"])
 def test_a_damaged_checkpoint_falls_back_and_says_so(unfinished, finished, name):
     path = unfinished / "checkpoints/step-000005" / name
@@ -70,6 +71,7 @@ def test_a_damaged_checkpoint_falls_back_and_says_so(unfinished, finished, name)
     assert_same_run(unfinished, finished)
 
 
+@pytest.mark.long
 def test_a_run_never_quietly_starts_over(unfinished, demo):
     before = (unfinished / "metrics.jsonl").read_bytes()
     for path in unfinished.glob("checkpoints/*/optimizer.safetensors"):
@@ -84,6 +86,7 @@ def test_a_run_never_quietly_starts_over(unfinished, demo):
     assert (unfinished / "metrics.jsonl").read_bytes() == before
 
 
+@pytest.mark.long
 def test_changed_settings_and_data_are_refused_with_the_differences(unfinished, demo, finished):
     before = (unfinished / "run.json").read_bytes()
     text = train("run", *demo, "optim.lr=0.5", "letterbox=vace", "trainer.steps=5", "trainer.workers=1", status=1).text
@@ -106,6 +109,7 @@ def test_changed_settings_and_data_are_refused_with_the_differences(unfinished, 
     assert_same_run(unfinished, finished)
 
 
+@pytest.mark.long
 def test_a_finished_run_can_be_extended_and_still_replays(demo, finished):
     shutil.copytree(finished, "run")
     assert "already finished" in train("run", *demo).text
@@ -118,6 +122,7 @@ def test_a_finished_run_can_be_extended_and_still_replays(demo, finished):
     assert "Identical" in run_in("again", "replay", "run=run").text
 
 
+@pytest.mark.long
 def test_a_replay_that_differs_gives_the_step_and_the_cause(demo):
     shutil.copytree(record(train("first", *demo, "trainer.steps=1").folder)["config"]["data"]["root"], "data")
     train("run", *demo, "data.root=data", "trainer.batch_size=1", "trainer.steps=4", "validation.every=0")
@@ -143,6 +148,7 @@ def test_a_replay_that_differs_gives_the_step_and_the_cause(demo):
     )
 
 
+@pytest.mark.long
 def test_a_full_disk_loses_nothing(demo, finished, monkeypatch):
     real, calls = checkpoint_io.save_tensors, iter(range(99))
 

@@ -70,6 +70,7 @@ def save_each_layout(words):
     joining.leave()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("ranks", "sharing"), [(4, 2), (4, 4)])
 def test_losses_and_gradients_equal_those_of_one_process(ranks, sharing):
     launch(sharing, ranks=ranks, main=save_each_layout)
@@ -120,6 +121,7 @@ def shared(demo, tmp_path_factory):
     return folder
 
 
+@pytest.mark.long
 def test_a_run_matches_one_process_and_resumes_in_any_layout(demo, shared, finished):
     assert_close_run(shared, finished)
     assert [path.name for path in sorted(shared.glob("samples/*/*"))] == [
@@ -149,6 +151,7 @@ def in_one_job(words):
     leave()
 
 
+@pytest.mark.long
 def test_render_sample_and_evaluate_give_the_videos_of_one_process(shared):
     lines = [
         "render run={run} out={name}/render clips=2",

@@ -53,6 +53,7 @@ def test_a_hangup_asks_to_save_unless_it_is_ignored(before, pending, monkeypatch
         signal.signal(signal.SIGHUP, own)
 
 
+@pytest.mark.long
 def test_a_run_stopped_in_its_fill_its_losses_and_its_samples_ends_as_an_unbroken_one(demo, finished):
     words = [*demo, "cache.dir=cache", "hydra.run.dir=run"]
     # The first validation has 12 passes for its losses, and then 2 for its sample. Passes count from each start.
@@ -65,6 +66,7 @@ def test_a_run_stopped_in_its_fill_its_losses_and_its_samples_ends_as_an_unbroke
     assert_same_run("run", finished)
 
 
+@pytest.mark.long
 def test_a_step_of_many_passes_is_given_up_and_the_one_before_is_saved(demo):
     words = [*demo, "trainer.micro_batch_size=2", "trainer.steps=3", "validation.every=0"]
     stopped = launch(*words, "hydra.run.dir=run", AT="micro-batch 4", DO="SIGTERM", TRAIL="trail", ok=False)

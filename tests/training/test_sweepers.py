@@ -15,6 +15,7 @@ from vacetune.errors import UserError
 from vacetune.training import model_setup
 
 
+@pytest.mark.long
 def test_optuna_searches_the_ready_space_by_held_out_loss(demo):
     words = [word for word in demo if "adapter" not in word] + ["trainer.steps=2", "validation.samples=0"]
     vacetune("train", "-m", *words, "experiment=optuna", "hydra.sweeper.n_trials=2", "hydra.sweep.dir=sweep")
@@ -25,6 +26,7 @@ def test_optuna_searches_the_ready_space_by_held_out_loss(demo):
     )
 
 
+@pytest.mark.long
 def test_a_preempted_submitit_job_is_requeued_and_continues(demo):
     words = [*demo, "trainer.steps=60", "validation.every=0", "checkpoint.every=0", "trainer.batch_size=2"]
     command = [
@@ -50,6 +52,7 @@ def test_a_preempted_submitit_job_is_requeued_and_continues(demo):
     assert_same_run("sweep/0", train("unbroken", *words).folder)
 
 
+@pytest.mark.long
 def test_a_job_of_a_sweep_starts_with_the_one_before_freed(demo, monkeypatch):
     real, models, alive = model_setup.load_for_training, [], []
 

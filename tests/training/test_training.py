@@ -42,6 +42,7 @@ def test_a_run_folder_holds_what_the_interface_promises(finished):
     assert (finished / "adapter.safetensors").stat().st_mode == (finished / "metrics.jsonl").stat().st_mode
 
 
+@pytest.mark.long
 def test_looking_more_or_less_often_never_changes_the_training(demo, finished):
     often = [
         "validation.every=1",
@@ -75,6 +76,7 @@ def test_held_out_loss_is_constant_at_a_learning_rate_of_zero(demo):
     assert len(set(column(train("run", *demo, "optim.lr=0").folder, "val/loss"))) == 1
 
 
+@pytest.mark.long
 def test_one_clip_is_overfitted_at_any_batch_size_and_length():
     bundle(window(), frames=3, target=flat((250, 20, 20), 3))
     words = [

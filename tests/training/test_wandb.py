@@ -5,6 +5,7 @@ import struct
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
@@ -42,6 +43,7 @@ def segments(folder):
         yield next(each.run for each in records if each.HasField("run")), history
 
 
+@pytest.mark.long
 def test_wandb_gets_config_metrics_plates_and_samples_and_a_resume_continues_its_run(demo, monkeypatch):
     real = loop.train_step
     with monkeypatch.context() as patch:
@@ -63,6 +65,7 @@ def test_wandb_gets_config_metrics_plates_and_samples_and_a_resume_continues_its
     assert before[0]["plates.count"] == 6 and "video-file" in after[-1].values()
 
 
+@pytest.mark.long
 def test_a_sweep_gives_a_run_for_each_job_in_one_group_and_a_ranked_table(demo):
     words = [
         *demo,
@@ -82,6 +85,7 @@ def test_a_sweep_gives_a_run_for_each_job_in_one_group_and_a_ranked_table(demo):
     assert len({run.run_id for run in runs}) == 3 and {run.run_group for run in runs} == {"sweep"}
 
 
+@pytest.mark.long
 def test_a_wandb_failure_never_stops_training(demo, finished, monkeypatch):
     def fail(*_, **__):
         raise ConnectionError("down")

@@ -47,6 +47,7 @@ def folder():
 LARGE = [*BUNDLES, *QUICK, "model=vace_1_3b", "model.path=model", "size.height=32", "size.width=32"]
 
 
+@pytest.mark.long
 def test_the_real_vae_class_and_fp32_shards_train_in_bf16_with_no_encoder_left(folder, monkeypatch):
     torch.manual_seed(0)
     vae = WanVideoVAE().to(torch.bfloat16)

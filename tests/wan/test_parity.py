@@ -113,6 +113,7 @@ def test_each_attention_backend_agrees(backend):
     )
 
 
+@pytest.mark.long
 def test_compiled_blocks_agree_and_compile_only_once():
     dtype = torch.float32 if DEVICE.type == "cpu" else torch.bfloat16
     assert max(errors_against_stock(dtype, compiled=True, recompute="selective")) < TOLERANCE[dtype]

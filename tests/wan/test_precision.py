@@ -20,6 +20,7 @@ class Products(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
+@pytest.mark.long
 def test_a_cpu_without_bf16_multiplies_in_fp32_and_stores_bf16(demo, monkeypatch):
     for module in ("wan.storage", "workflows.hardware"):
         monkeypatch.setattr(f"vacetune.{module}.has_bf16", lambda device: False)

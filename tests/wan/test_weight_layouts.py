@@ -53,6 +53,7 @@ def assert_trains_and_merges_as_the_published_files_do(short, published, *words)
     assert column(again, "val/loss")[0] == pytest.approx(column(run, "val/loss")[-1], rel=1e-4)
 
 
+@pytest.mark.long
 def test_comfyuis_single_files_and_key_prefix_load(short, published):
     denoiser = {f"model.diffusion_model.{name}": tensor for name, tensor in mini.files().items()}
     text = as_transformers_stores_it() | {"spiece_model": torch.zeros(9, dtype=torch.uint8)}
@@ -65,6 +66,7 @@ def test_comfyuis_single_files_and_key_prefix_load(short, published):
     assert_trains_and_merges_as_the_published_files_do(short, published, *words)
 
 
+@pytest.mark.long
 def test_a_separate_vace_module_joins_its_base_model(short, published):
     for name, in_vace in (("base", False), ("vace", True)):
         saved(f"{name}.safetensors", {k: v for k, v in mini.files().items() if k.startswith("vace_") == in_vace})

@@ -123,8 +123,12 @@ def leave(together: bool = True) -> None:
 
         with suppress(RuntimeError):  # a rank that is gone by now takes nothing from the result
             ranks.barrier()
-            leave(together=False)
+            _close_watch()
             torch.distributed.destroy_process_group()
+    _close_watch()
+
+
+def _close_watch() -> None:
     while _watches:
         _watches.pop().close()
 
