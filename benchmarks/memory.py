@@ -44,7 +44,7 @@ CASES = [
 ]
 
 
-def rank_0_of(count: int, sharing: int) -> Ranks:
+def rank_0_of(count: int, sharing: int = 1) -> Ranks:
     """The other ranks are torch's `fake` process group, which answers every collective at once."""
     devices.prepare_card(0)
     if count > 1:

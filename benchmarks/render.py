@@ -18,7 +18,7 @@ from benchmarks.models import CAPTION, Models, our_sections
 from benchmarks.step import parse_shape
 from vacetune import console
 from vacetune.data.types import MID_GREY, Plates, Shape
-from vacetune.distributed.devices import set_determinism
+from vacetune.distributed.devices import has_bf16, set_determinism
 from vacetune.distributed.ranks import Ranks
 from vacetune.preflight.timing import seconds_of
 from vacetune.rendering.chain import Appearance, Renderer
@@ -29,9 +29,15 @@ from vacetune.wan.kernel_choice import choose_kernels
 from vacetune.wan.loading import load_for_inference
 from vacetune.wan.memory import tokens_of
 from vacetune.wan.settings import MINI_FOLDER, SamplingConfig
+from vacetune.wan.tokens import load_tokenizer
 from vacetune.wan.weights import load_weights
 
-WINDOWS, GUIDANCE = 2, 5
+WINDOWS, GUIDANCE, TEXT_WIDTH = 2, 5, 4096
+
+
+def _runs_text_encoder(models: Models) -> bool:
+    """In fp32, the pipeline's would take 23 GB. Both contenders then get random embeddings."""
+    return has_bf16(models.device)
 
 
 def _control(shape: Shape) -> np.ndarray:
@@ -51,13 +57,19 @@ def _timed(encode: Callable[..., Any], models: Models, seconds: list[float]) -> 
 
 def stock(models: Models, shape: Shape, steps: int, in_text: list[float]) -> Contender:
     """One call of the pipeline for each window."""
-    pipe = WanVideoPipeline(device=models.device, torch_dtype=torch.bfloat16)
+    # Emulated bf16 would slow the pipeline down unfairly, because vacetune then computes in fp32.
+    dtype = torch.bfloat16 if has_bf16(models.device) else torch.float32
+    pipe = WanVideoPipeline(device=models.device, torch_dtype=dtype)
     pipe.dit, pipe.vace, weights = models.denoiser_parts()
     for module in (pipe.dit, pipe.vace):
-        load_weights(module, {name: weights[name] for name in module.state_dict()}, models.device, torch.bfloat16)
-    pipe.vae = stock_encoder(models, "vae")
-    pipe.text_encoder = stock_encoder(models, "text_encoder")
-    pipe.text_encoder.forward = _timed(pipe.text_encoder.forward, models, in_text)
+        load_weights(module, {name: weights[name] for name in module.state_dict()}, models.device, dtype)
+    pipe.vae = stock_encoder(models, "vae").to(dtype)
+    if _runs_text_encoder(models):
+        pipe.text_encoder = stock_encoder(models, "text_encoder")
+        pipe.text_encoder.forward = _timed(pipe.text_encoder.forward, models, in_text)
+    else:
+        pipe.text_encoder = torch.nn.Identity()
+        pipe.text_encoder.forward = lambda ids, mask: torch.randn(*ids.shape, TEXT_WIDTH)
     pipe.tokenizer = HuggingfaceTokenizer(str(MINI_FOLDER / TOKENIZER), seq_len=512, clean="whitespace")
     control = [Image.fromarray(frame) for frame in _control(shape)]
     black, white = (Image.new("RGB", shape.size[::-1], colour) for colour in ("black", "white"))
@@ -85,12 +97,17 @@ def ours(models: Models, shape: Shape, steps: int, in_text: list[float]) -> Cont
         steps=steps, guidance=GUIDANCE, shift=5, solver="euler", control_scale=1, negative_prompt=""
     )
     text = models.text_encoder()
-    embedding_of = _timed(lambda prompt: text.encode(prompt)["text"], models, in_text)
+    if _runs_text_encoder(models):
+        assert text.module  # loaded now, as the pipeline's is
+        embedding_of = _timed(lambda prompt: text.encode(prompt)["text"], models, in_text)
+    else:
+        tokenize = load_tokenizer(MINI_FOLDER / TOKENIZER / "tokenizer.json")
+        embedding_of = lambda prompt: torch.randn(len(tokenize(prompt)), TEXT_WIDTH)  # noqa: E731
     settings, plates = (
         RenderConfig(overlap=1, anchor=True, match_colour=False),
         Plates(None, control, (), None, None, "", shape.frames),
     )
-    assert vae.module and text.module  # loaded now, as the pipeline's are
+    assert vae.module
 
     def render() -> None:
         renderer = Renderer(sections.model, lambda expert: denoiser, vae, embedding_of, sampling, settings)
@@ -117,6 +134,8 @@ def compare(models: Models, shape: Shape, steps: int) -> None:
         for name, own in found.items()
     ]
     console.say(f"{models.size}, {WINDOWS} windows of {shape}; {steps} steps at guidance {GUIDANCE}")
+    if not _runs_text_encoder(models):
+        console.say("This device has no bf16, so both compute in fp32, and neither runs the text encoder.")
     console.table(["", "seconds", "frames/s", "speed", "without the text encoder"], rows)
 
 
