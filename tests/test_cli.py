@@ -47,6 +47,7 @@ def test_a_mistake_gets_a_short_message_and_leaves_no_run_folder(line, message):
     assert not list(Path("outputs").glob("*train"))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "words", [["--help"], ["--version"], ["train", "frames.count=4"], ["plates", "data.episodes=1"]]
 )
@@ -117,6 +118,7 @@ def test_a_list_where_one_value_goes_is_refused_with_the_line_to_type(typed, adv
     assert advice in train("run", *QUICK, typed, status=1).text
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("multirun", [False, True])
 @pytest.mark.parametrize(
     ("typed", "meant"),
@@ -133,6 +135,7 @@ def test_a_caption_stays_as_typed(typed, meant, multirun):
     assert Path("out/0/plates/a/caption.txt").read_text() == meant
 
 
+@pytest.mark.long
 def test_quoted_captions_are_swept():
     encode("data/a.mkv", noise(5, 64, 96, 3))
     words = ["data=pairs", "data.root=data", "control=edges", "hydra.sweep.dir=out"]

@@ -77,6 +77,7 @@ def test_an_unfinished_stored_run_resumes():
     assert mini.relative_error(load_file("old.safetensors"), adapter("stored/unbroken")) == 0
 
 
+@pytest.mark.long
 def test_other_seek_hints_are_not_other_data(stored, monkeypatch):
     words = ["data=bundles", "data.root=data/bundles", "logger=none", "trainer.batch_size=1", "validation.every=0"]
     run_in("new", "train", *words, "trainer.steps=1", "cache.dir=first")

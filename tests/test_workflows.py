@@ -31,6 +31,7 @@ def test_the_workflows_give_what_the_commands_give(demo, finished):
     assert evaluate(config, experts, Path("scores"))["adapter"]["loss"] == pytest.approx(result.val_loss, rel=1e-4)
 
 
+@pytest.mark.long
 def test_the_first_releases_targets_work_in_a_users_own_files(demo, finished):
     records = "".join(path.read_text() for path in ROOT.glob("tests/fixtures/format-1-every-class/runs/*/run.json"))
     for target in set(re.findall(r'"_target_": "(.+?)"', records)):

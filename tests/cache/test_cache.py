@@ -24,6 +24,7 @@ def key(*words):
     return opened.dataset.key(opened.dataset.training_recipe(opened.clips[0], 0))
 
 
+@pytest.mark.long
 def test_every_setting_that_changes_pixels_changes_the_key():
     bundle(window(), frames=12, size=(40, 40))
     changes = [
@@ -84,6 +85,7 @@ def test_null_variants_make_other_draws(demo, finished):
     assert column(run, "train/loss")[-1] != column(finished, "train/loss")[-1]
 
 
+@pytest.mark.long
 def test_after_the_cache_command_training_loads_no_encoder(demo, monkeypatch):
     run_in("fill", "cache", *demo, "cache.dir=cache")
     monkeypatch.setattr(encoders, "load_weights", None)
@@ -134,6 +136,7 @@ def test_a_cache_that_keeps_nothing_stops_the_run_with_the_cause(demo, monkeypat
     assert "deleted or damaged while" in train("run", *demo, "cache.dir=cache", status=1).text
 
 
+@pytest.mark.long
 def test_without_the_cache_the_start_makes_no_recipe_for_each_step(demo, monkeypatch):
     words = [*demo, "cache.enabled=false", "cache.variants=null", "augment.flip.enabled=true", "validation.every=0"]
     train("flipped", *words)
@@ -163,6 +166,7 @@ def test_an_entry_under_another_key_is_not_trusted():
     assert store.get("aa2") is None
 
 
+@pytest.mark.long
 def test_check_foretells_the_size_of_the_cache():
     bundle(window(), size=(256, 256), frames=9)
     encode(window() / "fg_mask.mkv", noise(9, 256, 256))

@@ -65,6 +65,7 @@ def stock_prediction(pipe):
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ADAPTERS)
 def test_diffsynth_loads_its_export_as_the_card_says(runs, kind):
     follow_the_card(export(runs[kind], "diffsynth"), pipe := stock_pipeline())

@@ -148,6 +148,7 @@ def test_two_experts_train_on_their_own_ranges_and_sample_as_a_pair(demo, monkey
     )
 
 
+@pytest.mark.long
 def test_an_inpainting_run_hides_the_masked_pixels_of_new_controls_too():
     encode("data/mask.mkv", mask := noise(5, 64, 96, below=2) * 255)
     for secret in (0, 255):

@@ -65,6 +65,7 @@ def test_bad_data_and_a_full_disk_fail_it_and_are_in_the_file(demo, monkeypatch)
     assert "cache.dir or hydra.run.dir" in report["failures"][0] and report["hours"] > 0 and "would fail" in text
 
 
+@pytest.mark.long
 def test_a_model_that_the_host_cannot_hold_fails_it_with_no_download(demo, monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=20e9))
     report, text = preflight(*demo, "model=vace_14b", status=1)

@@ -81,6 +81,7 @@ def test_depth_is_estimated_on_the_card_also_by_a_command_that_joins_no_ranks():
     assert null_gpu.run(launches_without_cudnn, words).result > 100
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", SWITCHES)
 def test_each_switch_trains_and_validates(short, name):
     null_gpu.vacetune("train", *short, *SWITCHES[name], *["adapter=full"] * ("whole" in name), "hydra.run.dir=run")

@@ -49,6 +49,7 @@ def attend_at_full_size():
             attend(*inputs, heads, kernels).sum().backward()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("card", ["H100", "A100", "L40S", "4090", "3090"])
 def test_the_deterministic_backward_fills_its_waves(card):
     fills = null_gpu.wave_fills(null_gpu.run(attend_at_full_size, card=card, NULL_TRACE="flash_bwd_dq").text, card)
@@ -85,6 +86,7 @@ def kernels_of_the_run():
     return [record("run")["attention"][name] for name in ("training", "inference")]
 
 
+@pytest.mark.long
 def test_a_kernel_that_we_chose_gives_way_and_one_that_was_asked_for_does_not(words):
     text = null_gpu.vacetune(*words).text
     assert text.count("The cudnn attention kernel can't launch") == 1 and kernels_of_the_run() == ["flash", "flash"]
@@ -101,6 +103,7 @@ def test_flash_3_is_used_where_the_card_suits_it(words, card, kernel):
     assert (text.count("FA3 backward, deterministic True") > 10) == (card == "H100")
 
 
+@pytest.mark.long
 def test_a_resume_repeats_the_kernel_though_a_faster_one_is_now_there(words):
     install("flash_attn/cute/interface.py", FLASH_4)
     null_gpu.run(with_packages, words)

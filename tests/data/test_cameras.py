@@ -56,6 +56,7 @@ def test_each_tile_is_augmented_as_its_camera_alone_would_be():
             assert np.array_equal(getattr(found, name)[tile[:-1]], getattr(expected, name))
 
 
+@pytest.mark.long
 def test_a_grid_trains_and_one_that_lacks_a_camera_is_a_fault():
     next(dataset("v2.1", cameras=CAMERAS).rglob(f"{WRIST}/episode_000001.mp4")).unlink()
     words = [*LEROBOT, "data.grid=true"]

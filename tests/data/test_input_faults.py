@@ -85,6 +85,7 @@ def test_takes_that_are_only_numbered_are_not_taken_for_cameras():
     assert "camera" not in warnings_of(*EDGES, "data.caption=A")
 
 
+@pytest.mark.long
 def test_photos_train_as_one_frame_beside_whole_videos():
     awkward.photos_and_videos(DATA)
     opened = inputs(*EDGES, "model.max_frames=9", "data.val_fraction=0.4")
@@ -193,6 +194,7 @@ def test_dangling_links_unused_files_and_inverted_depth_are_named_in_bundles():
     assert "window_2 and 2 more has depth whose foreground lies behind" in text
 
 
+@pytest.mark.long
 def test_a_flat_control_of_any_kind_is_named():
     bundle(window(), depth=noise(5, 64, 96, below=3), seg=flat(0), target=flat((9, 9, 9)))
     assert "nearly flat" in warnings_of(*BUNDLES, "control=depth")
@@ -223,6 +225,7 @@ def test_text_that_is_not_utf_8_is_refused_with_its_line():
         inputs(*PAIRS)
 
 
+@pytest.mark.long
 def test_check_shows_the_split_the_crop_and_the_coverage():
     for episode in "ab":
         bundle(window(episode), frames=40, size=(64, 192), fps=5)

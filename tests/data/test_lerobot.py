@@ -51,6 +51,7 @@ def test_depth_is_metric_scaled_for_its_episode_and_the_default_control(images):
     assert middle == pytest.approx(127.5 + 127.5 * np.array([2, 0, 3]) / 13**0.5, abs=3)
 
 
+@pytest.mark.long
 def test_depth_is_matched_to_its_camera_and_is_not_taken_for_another():
     dataset(cameras=(TOP, WRIST), depth=True)
     assert f"no depth for {WRIST}, so the control is edges" in check()
@@ -136,6 +137,7 @@ def test_bad_metadata_and_unknown_names_are_refused_with_the_choices(change, wor
     assert cause in train("run", *QUICK, *LEROBOT, *words, status=1).text
 
 
+@pytest.mark.long
 def test_a_hub_name_is_downloaded_and_recorded_as_a_name(monkeypatch):
     asked, folder = [], dataset().absolute()
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda x, **y: asked.append((x, y["repo_type"])) or folder)

@@ -16,6 +16,7 @@ def variants(*words, count=300):
     return opened.dataset, [opened.dataset.training_recipe(opened.clips[0], variant) for variant in range(count)]
 
 
+@pytest.mark.long
 def test_tasks_are_drawn_by_weight_and_leave_the_other_choices_alone():
     bundle(window(), frames=21)
     _, plain = variants(*BUNDLES, "frames.count=9", count=2000)

@@ -143,6 +143,7 @@ def test_a_dataset_is_complete_or_not_there(run):
     assert "format: lerobot -> mp4" in render(run, *LEROBOT, status=1)
 
 
+@pytest.mark.long
 def test_what_the_source_lacks_leaves_no_hole(run):
     root = dataset("v2.1", cameras=CAMERAS)
     for path in [*root.rglob(f"{SIDE}/*"), *root.rglob(f"{WRIST}/episode_000001.mp4")]:

@@ -190,6 +190,7 @@ def test_nothing_of_the_users_is_written_over(continuing):
     assert "not a render's" in render(continuing, out="mine", status=1)
 
 
+@pytest.mark.long
 def test_a_run_that_never_continued_and_an_episode_with_a_gap_are_said(finished):
     episode(cuts=[(0, 7), (9, 14)])
     text = render(finished)

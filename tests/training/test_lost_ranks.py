@@ -19,6 +19,7 @@ def last_lines(text):
     return sorted(line for line in text.splitlines() if line.startswith("Error"))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("place", "dead"), [("micro-batch 3", 0), ("pass 1", 2)])
 def test_a_dead_rank_ends_the_others_with_the_resume_command(demo, finished, place, dead):
     text = launch(*demo, "hydra.run.dir=run", ranks=3, AT=place, ON_RANK=dead, DO="SIGKILL", ok=False).text

@@ -51,6 +51,7 @@ def test_resume_after_kills_matches_unbroken_run(demo, finished):
     assert_same_run("run", finished)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
 def test_a_signal_saves_at_the_end_of_the_step(demo, finished, stop_at, number):
     stop_at(3, number)
@@ -170,6 +171,7 @@ def test_two_live_jobs_cannot_share_a_folder(demo):
         assert "another live job" in train("run", *demo, status=1).text
 
 
+@pytest.mark.long
 def test_a_resume_repeats_the_memory_choice(demo, stop_at, monkeypatch):
     stop_at(1)
     with monkeypatch.context() as patch:

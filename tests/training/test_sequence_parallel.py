@@ -102,6 +102,7 @@ def count_what_is_sent(words):
     Path(f"{ranks.rank}.json").write_text(json.dumps(found))
 
 
+@pytest.mark.long
 def test_the_reported_traffic_is_what_a_step_sends():
     launch(ranks=2, main=count_what_is_sent)
     for reported, counted in json.loads(Path("0.json").read_text()):
@@ -178,6 +179,7 @@ def test_a_write_that_fails_on_the_first_rank_ends_its_whole_group(shared):
     assert text.count("No space") == 1 and "Traceback" not in text
 
 
+@pytest.mark.long
 def test_preflight_reports_the_bytes_of_a_step(demo):
     words = ["preflight", *demo, "trainer.sequence_parallel=2", "hydra.run.dir=out"]
     assert "Exchanged in a step" in launch(*words, ranks=2, main=driver.command).text

@@ -76,6 +76,7 @@ def test_a_step_of_many_passes_is_given_up_and_the_one_before_is_saved(demo):
     assert_same_run("run", "unbroken")
 
 
+@pytest.mark.long
 def test_a_render_stops_within_a_pass_and_goes_on_to_the_same_videos(continuing):
     words = [f"run={continuing}", "clips=2"]
     stopped = launch(*words, "out=out", main=driver.render, AT="pass 9", DO="SIGUSR1", TRAIL="trail", ok=False)

@@ -72,6 +72,7 @@ def test_another_seed_trains_differently_and_is_scored_alike(demo, finished):
     assert rows(run)[0] == rows(finished)[0]
 
 
+@pytest.mark.long
 def test_held_out_loss_is_constant_at_a_learning_rate_of_zero(demo):
     assert len(set(column(train("run", *demo, "optim.lr=0").folder, "val/loss"))) == 1
 
@@ -102,6 +103,7 @@ def test_skipped_bundles_are_recorded():
     assert list(record("run")["data"]["skipped"]) == ["b/vace/window_0"]
 
 
+@pytest.mark.long
 def test_a_non_finite_loss_stops_before_the_update_and_the_run_can_go_on(demo, finished, monkeypatch):
     real, calls = step.training_loss, iter([1, 1, 1, float("nan")])
     with monkeypatch.context() as patch:

@@ -79,6 +79,7 @@ def test_a_tensor_that_fits_no_weight_is_an_error(key, shape, message):
         stacked(distilled() | {key: torch.zeros(shape)})
 
 
+@pytest.mark.long
 def test_sampling_with_a_stacked_lora_equals_sampling_from_weights_that_hold_it(finished, demo):
     save_file({name: each.contiguous() for name, each in stacked(distilled()).items()}, "merged.safetensors")
     Path("architectures.json").write_bytes((mini.MINI_FOLDER / "architectures.json").read_bytes())

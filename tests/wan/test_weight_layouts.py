@@ -78,6 +78,7 @@ def test_a_separate_vace_module_joins_its_base_model(short, published):
     vacetune("train", "resume=run", "model.vace_path=moved.safetensors", "trainer.steps=3")
 
 
+@pytest.mark.long
 def test_a_diffusers_folder_loads(short, published):
     denoiser = convert_wan_transformer_to_diffusers(dict(mini.files()))
     for shard in range(2):
@@ -127,6 +128,7 @@ def test_two_experts_never_share_one_file():
     assert "Both experts" in vacetune("train", words[0], "model.denoiser_path=high.sft", status=1).text
 
 
+@pytest.mark.long
 def test_quantised_files_and_lfs_pointers_are_named(short):
     fp8 = {name: each.to(torch.float8_e4m3fn) if each.ndim == 2 else each for name, each in mini.files().items()}
     Path("pointer.safetensors").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
