@@ -48,7 +48,7 @@ class PlateDataset:
     variants: int | None = None  # of each clip, or with `data.by_length` of each window's length of it
 
     def source_of(self, clip: Clip) -> Source:
-        return self._members[clip.source]
+        return self.members[clip.source]
 
     def variant_count(self, clip: Clip) -> int | None:
         if self.variants and self.source_of(clip).by_length:
@@ -101,13 +101,14 @@ class PlateDataset:
         return digest([self._identities[recipe.clip.source], recipe.clip.digest, choices, *task])
 
     @cached_property
-    def _members(self) -> Mapping[str, Source]:
+    def members(self) -> Mapping[str, Source]:
+        """As `Source.members`, which a mix builds anew each time."""
         return self.source.members
 
     @cached_property
     def _identities(self) -> dict[str, list[Any]]:
         common = self.control.identity(), self.letterbox.identity()
-        return {name: [RENDER_VERSION, source.pixel_identity(), *common] for name, source in self._members.items()}
+        return {name: [RENDER_VERSION, source.pixel_identity(), *common] for name, source in self.members.items()}
 
     def __getitem__(self, recipe: Recipe) -> Plates:
         plates = plates_of(self.stream(recipe), len(recipe.indices), recipe.real_frames)

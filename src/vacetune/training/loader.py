@@ -85,6 +85,6 @@ class Loader:
         uploads[0].start()
         shape = planned[0].recipe.shape._replace(references=samples[0].latents.reference_count)
         clips = [each.recipe.clip for each in planned]
-        names = filter(None, self.plan.dataset.source.members)
+        names = filter(None, self.plan.dataset.members)
         counts = {f"train/source/{name}": sum(clip.source == name for clip in clips) for name in names}
         return StepInputs(uploads, [clip.id for clip in clips], tokens_of(shape) * len(planned), counts)
