@@ -1,5 +1,6 @@
 """Other optimizers and the moving average: what they compute, and that they resume."""
 
+import inspect
 import json
 import shutil
 from functools import cache
@@ -17,9 +18,10 @@ from tests.support.processes import launch
 from vacetune.config import load_config
 from vacetune.distributed import joining
 from vacetune.distributed.ranks import Ranks
+from vacetune.errors import UserError
 from vacetune.training import checkpoint_io, optimizer_state
 from vacetune.training.optimizer import state_copies, works_on_shards
-from vacetune.training.settings import EmaConfig
+from vacetune.training.settings import ADAMW_SWITCHES, EmaConfig
 from vacetune.training.state import TrainState
 
 NOT_FOR_PLAIN_STEPS = {"Optimizer", "LBFGS", "SparseAdam"}
@@ -157,6 +159,16 @@ def test_the_memory_plan_counts_the_state_that_the_optimizer_keeps(name, copies)
 )
 def test_what_cannot_work_is_refused_before_the_data_is_read(words, cause):
     assert cause in train("run", "data=bundles", "data.root=missing", *words.split(), status=1).text
+
+
+def test_a_key_that_adamw_lacks_is_refused_as_the_config_loads():
+    with pytest.raises(UserError, match=r"optim.warmup_step is not a setting. Did you mean optim.warmup_steps\?"):
+        load_config("+optim.warmup_step=9")
+
+
+def test_every_argument_of_adamw_can_be_set():
+    optim = load_config("optim.fused=true", *(f"+optim.{name}=false" for name in ADAMW_SWITCHES)).optim
+    assert {"params", *optim.arguments} == set(inspect.signature(torch.optim.AdamW).parameters)
 
 
 @pytest.mark.long

@@ -3,7 +3,16 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
 from vacetune.distributed.devices import DeviceChoice
 from vacetune.settings import Mark, Probability, Settings
@@ -12,6 +21,8 @@ from vacetune.wan.settings import Attention
 Beta = Annotated[float, Field(ge=0, lt=1)]
 ADAMW = "torch.optim.AdamW"
 _ADAMW_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
+# Its other arguments. They are listed so that a mistyped key is refused at once, without importing torch.
+ADAMW_SWITCHES = ("amsgrad", "maximize", "foreach", "capturable", "differentiable")
 
 
 class TrainerConfig(Settings):
@@ -72,6 +83,16 @@ class OptimConfig(Settings):
         if not isinstance(values, dict) or values.get("_target_", ADAMW) != ADAMW:
             return values
         return values | {key: value for key, value in _ADAMW_DEFAULTS.items() if values.get(key) is None}
+
+    @model_validator(mode="after")
+    def _adamw_takes_every_added_key(self) -> Self:
+        """Another optimizer's keys are checked when it is imported."""
+        unknown = {key: value for key, value in (self.model_extra or {}).items() if key not in ADAMW_SWITCHES}
+        if unknown and self.target == ADAMW:
+            raise ValidationError.from_exception_data(
+                "optim", [{"type": "extra_forbidden", "loc": (key,), "input": value} for key, value in unknown.items()]
+            )
+        return self
 
     @property
     def arguments(self) -> dict[str, Any]:
