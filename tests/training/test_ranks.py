@@ -2,14 +2,18 @@
 
 import json
 import shutil
+import time
 from collections import defaultdict
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 from tests.support.cli import QUICK, ROOT, assert_close_run, assert_same_run, column, rows, train, vacetune
 from tests.support.media import BUNDLES, bundle, window
 from tests.support.processes import TORCHRUN, execute, free_port, launch
+from vacetune.cli import app
+from vacetune.distributed import launcher
 
 
 def notes(folder):
@@ -109,3 +113,23 @@ def test_one_ranks_failure_ends_a_sweep(demo):
 )
 def test_ranks_that_disagree_are_refused_once(demo, word, cause):
     assert launch(*demo, word, ranks=2, ok=False).text.count(cause) == 1
+
+
+def end_last_on_the_first_rank(words):
+    """The command writes nothing. On the first rank it lists its folder once the other rank has ended."""
+
+    def run(job):
+        if launcher.rank() == 0:
+            while not Path("ended-1").exists():
+                time.sleep(0.05)
+            print("The folder holds", [path.name for path in job.output_dir.iterdir()])
+
+    with patch("vacetune.cli.commands.plates.run", run):
+        app.main(words)
+    Path(f"ended-{launcher.rank()}").touch()
+
+
+@pytest.mark.long
+def test_an_unused_folder_is_removed_only_when_the_first_rank_is_done_with_it():
+    assert "The folder holds ['.hydra']" in launch("plates", ranks=2, main=end_last_on_the_first_rank).text
+    assert not list(Path("outputs").iterdir())

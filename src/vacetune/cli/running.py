@@ -61,9 +61,15 @@ def run_job(command: str, composed: DictConfig, added: set[str]) -> float | None
             sys.exit(1)
         raise
     finally:
-        # A folder that Hydra named, and in which nothing was written.
-        if folder.name == os.environ["VACETUNE_LAUNCH"] and {path.name for path in folder.glob("*")} <= _BOOKKEEPING:
-            shutil.rmtree(folder, ignore_errors=True)
+        # The ranks share the folder and end at different times, so another would remove it under the first.
+        if launcher.rank() == 0:
+            _remove_if_unused(folder)
+
+
+def _remove_if_unused(folder: Path) -> None:
+    """Remove a folder that Hydra named, and in which nothing was written."""
+    if folder.name == os.environ["VACETUNE_LAUNCH"] and {path.name for path in folder.glob("*")} <= _BOOKKEEPING:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _run_submitted(run: Callable[[], float | None], folder: Path) -> float | None:
