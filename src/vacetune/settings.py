@@ -41,6 +41,7 @@ class Mark(Enum):
     MAY_GROW = auto()  # a resume may raise it
     PER_MACHINE = auto()  # may differ among the ranks of one job
     FIXED_BY_TRAINING = auto()  # must keep its trained value wherever the adapter is used
+    DECIDES_VIDEOS = auto()  # changes what `render` makes, so a render's folder records it and refuses another value
     NOT_IN_PIXELS = auto()  # of a source: changes no clip's pixels, so it is no part of a cache key
     NOT_IN_SCAN = auto()  # of a source: changes nothing that the scan finds, so the files need no second look
 

@@ -230,7 +230,7 @@ def test_the_page_shows_the_worst_first_with_files_that_exist_and_text_as_text(c
 
 
 def test_the_page_stays_small_at_thousands_of_videos():
-    scores = {"seam": [None, *[3.0] * 200], "motion": [1.0] * 201, "frames": 9, "seed": 0, "bytes": 1}
+    scores = {"seam": [None, *[3.0] * 200], "motion": [1.0] * 201, "frames": 9, "seed": 0, "bytes": 1, "passes": 1}
     scores |= {"prompt": "A robot. " * 200, "source_digest": "", "path": "a.mp4"}
     rows = [
         ManifestRow(clip=f"ep{clip}", look=f"look{look}", drift=[clip / 100] * 201, **scores)

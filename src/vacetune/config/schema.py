@@ -59,10 +59,10 @@ class RunConfig(Settings):
 
     seed: NonNegativeInt
     data: Annotated[Source, _target_of(Source)]
-    control: Annotated[Control, _target_of(Control), Mark.FIXED_BY_TRAINING]
+    control: Annotated[Control, _target_of(Control), Mark.FIXED_BY_TRAINING, Mark.DECIDES_VIDEOS]
     frames: Annotated[FramePolicy, _target_of(FramePolicy)]
-    size: Annotated[SizePolicy, _target_of(SizePolicy), Mark.FIXED_BY_TRAINING]
-    letterbox: Annotated[Letterbox, _target_of(Letterbox), Mark.FIXED_BY_TRAINING]
+    size: Annotated[SizePolicy, _target_of(SizePolicy), Mark.FIXED_BY_TRAINING, Mark.DECIDES_VIDEOS]
+    letterbox: Annotated[Letterbox, _target_of(Letterbox), Mark.FIXED_BY_TRAINING, Mark.DECIDES_VIDEOS]
     augment: dict[str, Annotated[Augmentation, _target_of(Augmentation)]]
     task: TaskConfig
     model: Annotated[ModelConfig, _target_of(ModelConfig)]
@@ -76,8 +76,8 @@ class RunConfig(Settings):
     cache: CacheConfig
     checkpoint: Annotated[CheckpointConfig, Mark.OPERATIONAL]
     validation: Annotated[ValidationConfig, Mark.OPERATIONAL]
-    sampling: Annotated[SamplingConfig, Mark.OPERATIONAL]
-    render: Annotated[RenderConfig, Mark.OPERATIONAL]
+    sampling: Annotated[SamplingConfig, Mark.OPERATIONAL, Mark.DECIDES_VIDEOS]
+    render: Annotated[RenderConfig, Mark.OPERATIONAL, Mark.DECIDES_VIDEOS]
 
     @model_validator(mode="after")
     def _sections_fit_together(self) -> Self:

@@ -2,12 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt, field_validator
 
 from vacetune.data.types import Clip
-from vacetune.settings import Settings
+from vacetune.settings import Mark, Settings
 
 
 def round_down_to_4k1(frames: int) -> int:
@@ -17,7 +18,7 @@ def round_down_to_4k1(frames: int) -> int:
 class FramePolicy(Settings):
     """Chooses `count` frames, `stride` apart, after resampling the clip to `fps` if that is set."""
 
-    count: PositiveInt | None
+    count: Annotated[PositiveInt | None, Mark.DECIDES_VIDEOS]
     stride: PositiveInt
     fps: PositiveFloat | None
 

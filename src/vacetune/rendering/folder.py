@@ -1,7 +1,7 @@
 """The folder of a render: the settings that it was made with, and the manifest of its finished videos."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +11,9 @@ from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
 from vacetune.errors import UserError
-from vacetune.storage.files import flush, read_json, require_version, visible_entries, write_json, write_text
+from vacetune.storage.files import flush, read_json, visible_entries, write_json, write_text
+from vacetune.storage.migrations import RENDER_FOLDER_VERSION, migrate_manifest_row, migrate_render_settings
 
-RENDER_FOLDER_VERSION = 1
 _MAX_SETTINGS_BYTES = 2**26
 
 
@@ -26,6 +26,7 @@ class ManifestRow(BaseModel):
     frames: int
     prompt: str
     seed: int
+    passes: int  # of the denoiser, for the whole video
     source_digest: str
     bytes: int
     # For each window, as in `Continuity`.
@@ -52,9 +53,24 @@ class ManifestRow(BaseModel):
         return self.worst_seam + max(self.drift)
 
 
+class RenderRecord(BaseModel):
+    """The contents of `render.json`: all that decides a folder's videos, but for their footage. It holds no path."""
+
+    format_version: int = RENDER_FOLDER_VERSION
+    config: dict[str, Any]  # the settings that have `Mark.DECIDES_VIDEOS`, by section
+    adapter: list[str | None]  # a digest for each expert
+    weights: dict[str, str]  # a digest for each part of the base model
+    plugins: dict[str, str]
+    looks: dict[str, str]  # `Look.digest`, by name
+    format: str
+    # Of a LeRobot dataset.
+    episodes: str | None = None
+    cameras: list[str] | None = None
+
+
 @dataclass(frozen=True)
 class RenderFolder:
-    """It need not exist yet."""
+    """The paths in a render's `out` folder, and its two records. The folder need not exist yet."""
 
     path: Path
 
@@ -81,23 +97,27 @@ class RenderFolder:
         ):
             raise UserError(f"out={self.path} holds files that are not a render's. Choose a new or empty folder.")
 
-    def read_settings(self) -> dict[str, Any] | None:
+    def read_record(self) -> RenderRecord | None:
+        """From a `render.json` of any released version, or None if there is no such file."""
         if not self.settings_file.exists():
             return None
         stored = read_json(self.settings_file, _MAX_SETTINGS_BYTES)
-        if not (isinstance(stored, dict) and isinstance(stored.get("looks"), dict)):
-            raise UserError(f"{self.settings_file} is damaged, or is not vacetune's. Choose another `out`.")
-        require_version(self.settings_file, stored.pop("format_version", None), RENDER_FOLDER_VERSION)
-        return stored
+        try:
+            return RenderRecord.model_validate(migrate_render_settings(stored, self.settings_file))
+        except (ValidationError, KeyError, TypeError, AttributeError):
+            raise UserError(f"{self.settings_file} is damaged, or is not vacetune's. Choose another `out`.") from None
 
-    def write_settings(self, settings: Mapping[str, Any]) -> None:
-        write_json(self.settings_file, {"format_version": RENDER_FOLDER_VERSION, **settings})
+    def write_record(self, record: RenderRecord) -> None:
+        write_json(self.settings_file, record.model_dump())
 
     def rows(self) -> list[ManifestRow]:
-        rows = {}
+        """The manifest's rows in today's form. Of two rows for one video, the later counts."""
+        record, rows = self.read_record(), {}
         for line in self.manifest_file.read_bytes().splitlines() if self.manifest_file.exists() else ():
-            with suppress(ValidationError):  # a kill or a full disk can cut the last line short
-                row = ManifestRow.model_validate_json(line)
+            with suppress(ValueError, KeyError, TypeError):  # a kill or a full disk can cut the last line short
+                row = ManifestRow.model_validate(
+                    migrate_manifest_row(json.loads(line), record.config if record else {})
+                )
                 rows[row.key] = row
         return list(rows.values())
 

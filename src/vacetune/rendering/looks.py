@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal
@@ -18,6 +18,7 @@ from vacetune.storage.yaml_files import read_yaml, with_plain_keys
 Picture = Path | Literal["source"]
 
 _KEYS = ("name", "prompt", "reference", "first_frame", "seed")
+_FIRST_FIELDS = ("name", "prompt", "references", "first_frame", "seed")
 # A name becomes a folder, beside these files.
 _NAME = re.compile(r"[^\W_][\w .+-]{0,99}")
 _TAKEN_NAMES = ("manifest.jsonl", "render.json", "report.html")
@@ -38,9 +39,23 @@ class Look:
         return re.sub(r"\{\s*caption\s*\}", lambda _: caption, prompt, flags=re.IGNORECASE).strip()
 
     def digest(self) -> str:
-        """Of all that decides its videos. It holds no path."""
-        pictures = (*self.references, self.first_frame)
-        return digest([self.prompt, self.seed, [file_digest(x) if isinstance(x, Path) else x for x in pictures]])
+        """A digest of all that decides the look's videos, with each image's bytes in place of its path.
+
+        A field that the first release lacked counts only where it is set, so that stored looks keep their digests.
+        """
+        later = {
+            field.name: _by_content(value)
+            for field in fields(self)
+            if field.name not in _FIRST_FIELDS and (value := getattr(self, field.name)) != field.default
+        }
+        pictures = _by_content((*self.references, self.first_frame))
+        return digest([self.prompt, self.seed, pictures, *[later] * bool(later)])
+
+
+def _by_content(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(map(_by_content, value))
+    return file_digest(value) if isinstance(value, Path) else value
 
 
 DEFAULT_LOOK = Look("default", references=("source",))

@@ -1,4 +1,4 @@
-"""Brings what an earlier release stored up to date. Run records and adapter metadata both pass through here."""
+"""Brings what an earlier release stored up to date: run records, adapter metadata and render folders."""
 
 import copy
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ from vacetune.storage.files import require_version
 
 RUN_VERSION = 2
 ADAPTER_VERSION = 1
+RENDER_FOLDER_VERSION = 2
 
 # Each config key that came after the first release, with the value under which a run behaves as it did without it.
 ADDED_KEYS: Mapping[str, Any] = {
@@ -71,6 +72,30 @@ def migrate_adapter_metadata(stored: Mapping[str, Any], path: Path) -> dict[str,
     require_version(path, stored.get("format_version"), ADAPTER_VERSION)
     preprocessing = migrate_config(stored.get("preprocessing", {}))
     return {**stored, "format_version": ADAPTER_VERSION, "preprocessing": preprocessing}
+
+
+def migrate_render_settings(stored: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """The contents of a `render.json` of any released version, in today's form.
+
+    Version 1 has its config sections beside its other entries, and version 2 has them under `config`.
+    """
+    require_version(path, stored.get("format_version"), RENDER_FOLDER_VERSION)
+    settings = dict(stored)
+    if stored["format_version"] == 1:
+        sections = ("control", "size", "letterbox", "render", "model", "memory", "data", "frames", "sampling")
+        settings["config"] = {name: settings.pop(name) for name in sections}
+    return settings | {"format_version": RENDER_FOLDER_VERSION, "config": migrate_config(settings["config"])}
+
+
+def migrate_manifest_row(row: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+    """A manifest row of any released version, in today's form. `config` is that of the folder's `render.json`.
+
+    A kill can leave rows of two versions in one manifest, so this goes by a row's keys.
+    """
+    if "passes" in row:
+        return dict(row)
+    sampling, windows = config["sampling"], len(row["drift"])
+    return {**row, "passes": windows * sampling["steps"] * (1 if sampling["guidance"] == 1 else 2)}
 
 
 def migrate_config(stored: Mapping[str, Any]) -> dict[str, Any]:

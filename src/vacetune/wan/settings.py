@@ -37,10 +37,10 @@ class ModelConfig(Settings):
     repo: str | None  # null for the miniature, which ships in the package
     revision: Annotated[str | None, Mark.OPERATIONAL]
     width: PositiveInt  # of the published denoiser, to catch a folder of the other size
-    dtype: Literal["bfloat16", "float32"]
+    dtype: Annotated[Literal["bfloat16", "float32"], Mark.DECIDES_VIDEOS]
     max_frames: PositiveInt
     default_batch_size: Annotated[PositiveInt, Mark.OPERATIONAL]
-    wan_precision: bool = False  # keep in fp32 what Wan's own code keeps in fp32
+    wan_precision: Annotated[bool, Mark.DECIDES_VIDEOS] = False  # keep in fp32 what Wan's own code keeps in fp32
     denoiser_path: Annotated[UserPath | None, Mark.OPERATIONAL, Mark.PER_MACHINE] = None
     vace_path: Annotated[UserPath | None, Mark.OPERATIONAL, Mark.PER_MACHINE] = None
     text_encoder_path: Annotated[UserPath | None, Mark.OPERATIONAL, Mark.PER_MACHINE] = None
@@ -85,7 +85,7 @@ class TwoExperts(ModelConfig):
     """A model with one denoiser for high noise and one for low. A run trains the one that `expert` names."""
 
     expert: Literal["high", "low"]
-    boundary: Annotated[int, Field(gt=5, lt=1000)]
+    boundary: Annotated[int, Field(gt=5, lt=1000), Mark.DECIDES_VIDEOS]
 
     @model_validator(mode="after")
     def _each_expert_has_its_own_file(self) -> Self:
@@ -151,7 +151,7 @@ class MemoryConfig(Settings):
 
     recompute: Annotated[Literal["auto", "none", "selective", "full"], Mark.OPERATIONAL]
     budget_gb: Annotated[PositiveFloat | None, Mark.OPERATIONAL]
-    fp8: bool
+    fp8: Annotated[bool, Mark.DECIDES_VIDEOS]
     stream_blocks: Annotated[bool, Mark.OPERATIONAL]
     offload_activations: Annotated[bool | None, Mark.OPERATIONAL]
 

@@ -20,8 +20,9 @@ from vacetune.workflows.inference import Inference, open_for_inference
 from vacetune.workflows.inputs import Inputs
 from vacetune.workflows.locking import locked
 from vacetune.workflows.pretrained import explain_out_of_memory
-from vacetune.workflows.render_checks import claim_folder, require_a_place, require_suitable
+from vacetune.workflows.render_checks import require_a_place, require_suitable
 from vacetune.workflows.render_job import RenderJob, Video
+from vacetune.workflows.render_record import record_settings
 from vacetune.workflows.trained_run import TrainedExperts
 
 
@@ -52,7 +53,7 @@ def render(config: RunConfig, experts: TrainedExperts, order: RenderOrder, outpu
     ranks.require_shared(order.out, "out")
     with locked(folder.lock_file, "out", ranks), explain_out_of_memory():
         inference = Inference.of(inputs, ranks, experts, output_dir, inputs.clips, "given")
-        ranks.run_on_first(lambda: claim_folder(folder, inference, looks, destination))
+        ranks.run_on_first(lambda: record_settings(folder, inference, looks, destination))
         job = RenderJob(inference, folder, destination)
         with deferred_stops():
             job.run([Video(each, look) for each in footage for look in looks])

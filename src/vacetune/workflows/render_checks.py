@@ -7,15 +7,11 @@ from vacetune.config.schema import RunConfig
 from vacetune.data.sources.base import Source
 from vacetune.errors import UserError
 from vacetune.notices import listed, notice
-from vacetune.rendering.destination import Destination
 from vacetune.rendering.folder import RenderFolder
 from vacetune.rendering.footage import Footage
 from vacetune.rendering.looks import DEFAULT_LOOK, Look
-from vacetune.runs.changes import differences
 from vacetune.runs.record import RunRecord
-from vacetune.storage.memo import Memo
-from vacetune.storage.tensors import tensors_digest
-from vacetune.workflows.inference import Inference, require_references
+from vacetune.workflows.inference import require_references
 
 _SAME_RATE = 0.05
 
@@ -70,44 +66,3 @@ def _warn_of_untrained_continuation(task: dict[str, Any], overlap: int, looks: S
     elif overlap and overlap not in task["given_frames"]:
         counts = " or ".join(map(str, task["given_frames"]))
         notice(f"render.overlap is {overlap}, and the run was trained to continue from {counts} frames.")
-
-
-def claim_folder(folder: RenderFolder, inference: Inference, looks: Sequence[Look], destination: Destination) -> None:
-    """Note in the folder what its videos are made with. One that was made with anything else is refused."""
-    settings, own_looks = _settings(inference) | destination.identity(), {look.name: look.digest() for look in looks}
-    stored = folder.read_settings() or {**settings, "looks": {}}
-    earlier_looks = stored.pop("looks")
-    lines = [line for _, line in differences(stored, settings)]
-    lines += [
-        f"the look {name}: its prompt, seed or images differ"
-        for name, digest in own_looks.items()
-        if earlier_looks.get(name, digest) != digest
-    ]
-    if lines:
-        advice = "Undo that to go on with it, or choose another `out`. A changed look can also take a new name."
-        raise UserError(
-            "\n".join([f"{folder.path} was rendered with other settings:", *(f"  {x}" for x in lines), advice])
-        )
-    folder.write_settings({**settings, "looks": earlier_looks | own_looks})
-
-
-def _settings(inference: Inference) -> dict[str, Any]:
-    """All that decides a video, but for its footage and its look. It holds no path."""
-    config, experts = inference.inputs.config, inference.experts
-    tree, memo = config.as_tree(), Memo(config.cache.dir)
-    loras = [
-        [memo.file_digest(expert.own_path(lora.path))[:16], lora.strength]
-        for lora in config.sampling.loras
-        for expert in config.model.experts
-    ]
-    adapters = map(experts.weights_for, config.model.experts)
-    return {key: tree[key] for key in ("control", "size", "letterbox", "render")} | {
-        "adapter": [weights and tensors_digest(weights.tensors)[:16] for weights in adapters],
-        "weights": {part: digest[:16] for part, digest in inference.pretrained.digests.items()},
-        "plugins": config.plugins(),
-        "model": {key: tree["model"].get(key) for key in ("dtype", "wan_precision", "boundary")},
-        "memory": {"fp8": config.memory.fp8},
-        "data": {key: tree["data"][key] for key in ("max_seg_id", "reference_frame", "grid")},
-        "frames": {"count": config.frames.count},
-        "sampling": tree["sampling"] | {"loras": loras},
-    }

@@ -123,6 +123,7 @@ class RenderJob:
                 frames=whole.frames,
                 prompt=appearance.prompt,
                 seed=int(appearance.noise_key[0]),
+                passes=len(footage.spans) * renderer.sampling.passes,
                 source_digest=whole.digest,
                 seam=own_scores.seam,
                 motion=own_scores.motion,

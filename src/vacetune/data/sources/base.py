@@ -29,13 +29,15 @@ class Source(Settings):
     looks_like: ClassVar[str] = "clips"  # completes "holds no ..."
 
     root: Annotated[UserPath, Mark.OPERATIONAL, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN]
-    max_seg_id: Annotated[int, Field(ge=1, le=255), Mark.FIXED_BY_TRAINING]
+    max_seg_id: Annotated[int, Field(ge=1, le=255), Mark.FIXED_BY_TRAINING, Mark.DECIDES_VIDEOS]
     val_fraction: Annotated[float, Field(ge=0, lt=1), Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN]
     on_error: Annotated[Literal["fail", "skip"], Mark.OPERATIONAL, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN]
-    reference_frame: Annotated[Literal["first", "middle", "last", "random"] | None, Mark.NOT_IN_SCAN]
+    reference_frame: Annotated[
+        Literal["first", "middle", "last", "random"] | None, Mark.NOT_IN_SCAN, Mark.DECIDES_VIDEOS
+    ]
     reading_rules: Literal[1, 2] | None = None  # None until it is settled
     val_episodes: Annotated[Names, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN] = None
-    grid: Annotated[bool, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN] = False
+    grid: Annotated[bool, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN, Mark.DECIDES_VIDEOS] = False
     by_length: Annotated[bool, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN] = False
     # A clip's digest covers the model's weights and the kind of its output.
     depth_model: Annotated[FolderOrHubName | None, Mark.OPERATIONAL, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN] = None

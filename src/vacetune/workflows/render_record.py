@@ -1,0 +1,63 @@
+"""Recording what a render's videos are made with, so that no folder ever holds videos of two settings."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from vacetune.config.schema import RunConfig
+from vacetune.errors import UserError
+from vacetune.rendering.destination import Destination
+from vacetune.rendering.folder import RenderFolder, RenderRecord
+from vacetune.rendering.looks import Look
+from vacetune.runs.changes import differences, differences_at
+from vacetune.settings import Mark
+from vacetune.storage.memo import Memo
+from vacetune.storage.tensors import tensors_digest
+from vacetune.workflows.inference import Inference
+
+
+def record_settings(
+    folder: RenderFolder, inference: Inference, looks: Sequence[Look], destination: Destination
+) -> None:
+    """Write the folder's `render.json`. A folder that was rendered with any other settings is refused."""
+    config, record = inference.inputs.config, _record(inference, looks, destination)
+    stored = folder.read_record() or record
+    lines = differences_at(config.marked_keys(Mark.DECIDES_VIDEOS), stored.config, record.config)
+    lines += [line for _, line in differences(*(x.model_dump(exclude={"config", "looks"}) for x in (stored, record)))]
+    lines += [
+        f"the look {name}: its prompt, seed or images differ"
+        for name, digest in record.looks.items()
+        if stored.looks.get(name, digest) != digest
+    ]
+    if lines:
+        advice = "Undo that to go on with it, or choose another `out`. A changed look can also take a new name."
+        raise UserError(
+            "\n".join([f"{folder.path} was rendered with other settings:", *(f"  {x}" for x in lines), advice])
+        )
+    folder.write_record(record.model_copy(update={"looks": stored.looks | record.looks}))
+
+
+def _record(inference: Inference, looks: Sequence[Look], destination: Destination) -> RenderRecord:
+    config = inference.inputs.config
+    adapters = map(inference.experts.weights_for, config.model.experts)
+    return RenderRecord(
+        config=_deciding_settings(config),
+        adapter=[tensors_digest(weights.tensors)[:16] if weights else None for weights in adapters],
+        weights={part: digest[:16] for part, digest in inference.pretrained.digests.items()},
+        plugins=config.plugins(),
+        looks={look.name: look.digest() for look in looks},
+        **destination.identity(),
+    )
+
+
+def _deciding_settings(config: RunConfig) -> dict[str, Any]:
+    """The part of the config's tree that decides videos, with each stacked LoRA's digest in place of its path."""
+    tree, memo, settings = config.as_tree(), Memo(config.cache.dir), dict[str, Any]()
+    for key in config.marked_keys(Mark.DECIDES_VIDEOS):
+        section, _, name = key.partition(".")
+        settings.setdefault(section, {}).update({name: tree[section][name]} if name else tree[section])
+    settings["sampling"]["loras"] = [
+        [memo.file_digest(expert.own_path(lora.path))[:16], lora.strength]
+        for lora in config.sampling.loras
+        for expert in config.model.experts
+    ]
+    return settings
