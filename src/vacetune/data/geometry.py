@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
+from functools import lru_cache
 
 import cv2
 import numpy as np
@@ -11,6 +12,7 @@ from vacetune.data.types import MID_GREY
 
 _FEWEST_STRAYS, _STRAY_SHARE = 16, 0.002
 _STRAY_RATIO = 1.1
+_BAND_ROWS = 24
 
 
 def valid_or_nan(depth: np.ndarray, valid: np.ndarray | bool = True) -> np.ndarray:
@@ -55,25 +57,43 @@ def inverse_depth_bytes(depth: np.ndarray, near: float, far: float) -> np.ndarra
     return np.nan_to_num(np.round(1 + 254 * share.clip(0, 1))).astype(np.uint8)
 
 
+@lru_cache(4)
+def _rays(shape: tuple[int, ...], intrinsics: tuple[float, ...]) -> np.ndarray:
+    """3 x H x W: the point that each pixel sees at a depth of 1."""
+    rows, columns = np.indices(shape)
+    rays = np.stack([columns, rows, np.ones_like(rows)], axis=-1) @ np.linalg.inv(np.reshape(intrinsics, (3, 3))).T
+    return np.ascontiguousarray(rays.transpose(2, 0, 1))
+
+
 def _camera_points(depth: np.ndarray, intrinsics: np.ndarray) -> np.ndarray:
-    rows, columns = np.indices(depth.shape)
-    rays = np.stack([columns, rows, np.ones_like(rows)], axis=-1) @ np.linalg.inv(intrinsics.astype(np.float64)).T
-    return rays * depth[..., None]
+    """3 x H x W: each pixel's point in the camera's space."""
+    return _rays(depth.shape, tuple(intrinsics.astype(np.float64).ravel())) * depth
 
 
-def _tangent(points: np.ndarray, axis: int) -> np.ndarray:
+def _tangent(back: np.ndarray, forth: np.ndarray) -> np.ndarray:
     """The step to whichever neighbour is closer in depth, so that no surface is drawn across an edge."""
-    steps = np.diff(points, axis=axis, prepend=np.nan, append=np.nan)
-    back, forth = np.delete(steps, -1, axis), np.delete(steps, 0, axis)
-    return np.where((np.abs(back[..., 2:]) <= np.abs(forth[..., 2:])) | np.isnan(forth), back, forth)
+    return np.where((np.abs(back[2]) <= np.abs(forth[2])) | np.isnan(forth[2]), back, forth)
 
 
 def normals_from_depth(depth: np.ndarray, intrinsics: np.ndarray) -> np.ndarray:
     """Bytes with X right, Y up and Z towards the camera. Where depth is invalid, the normal faces the camera."""
-    points = _camera_points(depth, intrinsics)
-    normals = np.cross(_tangent(points, 0), _tangent(points, 1)) * (1, -1, -1)
-    normals /= np.linalg.norm(normals, axis=-1, keepdims=True)
-    return normal_bytes(np.where(np.isnan(normals), (0, 0, 1), normals))
+    points = np.pad(_camera_points(depth, intrinsics), ((0, 0), (1, 1), (1, 1)), constant_values=np.nan)
+    # In bands, whose temporary arrays stay in the processor's cache.
+    bands = (points[:, top : top + _BAND_ROWS + 2] for top in range(0, len(depth), _BAND_ROWS))
+    return np.concatenate(list(map(_normals_within, bands)))
+
+
+def _normals_within(points: np.ndarray) -> np.ndarray:
+    """The normals of 3 x H x W points, without those of their border."""
+    down, across = np.diff(points[:, :, 1:-1], axis=1), np.diff(points[:, 1:-1], axis=2)
+    (a, b, c), (d, e, f) = _tangent(down[:, :-1], down[:, 1:]), _tangent(across[..., :-1], across[..., 1:])
+    x, y, z = b * f - c * e, a * f - c * d, b * d - a * e  # their cross product, with Y and Z turned round
+    length = np.sqrt(x * x + y * y + z * z)
+    with np.errstate(invalid="ignore"):
+        components = x / length, y / length, z / length
+    return cv2.merge(
+        [normal_bytes(np.where(np.isnan(each), facing, each)) for each, facing in zip(components, (0, 0, 1), strict=True)]
+    )
 
 
 def assumed_lens(height: int, width: int) -> np.ndarray:
@@ -94,7 +114,7 @@ class PointCloud:
     def __init__(self, rgb: np.ndarray, depth: np.ndarray, w2c: np.ndarray, intrinsics: np.ndarray) -> None:
         valid = ~np.isnan(depth)
         c2w = np.linalg.inv(w2c.astype(np.float64))
-        self.points = _camera_points(depth, intrinsics)[valid] @ c2w[:3, :3].T + c2w[:3, 3]
+        self.points = _camera_points(depth, intrinsics).transpose(1, 2, 0)[valid] @ c2w[:3, :3].T + c2w[:3, 3]
         self.colours = rgb[valid]
         self.shape = depth.shape
 

@@ -136,26 +136,23 @@ class VideoEncoder(_Encoder):
         if plates.vace_mask is not None:
             parts |= self.encode_kept(plates.control, plates.vace_mask)
         if plates.target is not None:
-            parts["target"] = self._latent(_signed(plates.target))
+            parts["target"] = self._latent_of(plates.target)
         if plates.fg_mask is not None:
             parts["foreground"] = latent_shares(plates.fg_mask > 0).half()  # exact: each value is a multiple of 1/256
         return parts | self.encode_references(plates.references)
 
     def encode_control(self, plates: Plates) -> dict[str, Tensor]:
         """The part of the control that is to be generated, and which latent frames are not padding."""
-        control = _signed(plates.control)
-        if plates.vace_mask is not None:
-            control *= torch.from_numpy(plates.vace_mask > 0)
+        generated = None if plates.vace_mask is None else plates.vace_mask > 0
         real = _per_latent_frame((torch.arange(len(plates.control)) < plates.real_frames).float())
-        return {"control": self._latent(control), "real": real}
+        return {"control": self._latent_of(plates.control, generated), "real": real}
 
     def encode_kept(self, control: np.ndarray, mask: np.ndarray) -> dict[str, Tensor]:
         """The part of a T x H x W x 3 control that its mask keeps, and that mask."""
-        generated = torch.from_numpy(mask > 0)
-        return {"kept": self._latent(_signed(control).mul_(~generated)), "mask": _folded_mask(generated)}
+        return {"kept": self._latent_of(control, mask == 0), "mask": _folded_mask(mask)}
 
     def encode_references(self, images: Sequence[np.ndarray]) -> dict[str, Tensor]:
-        latents = [self._latent(_signed(image[None])) for image in images]
+        latents = [self._latent_of(image[None]) for image in images]
         return {"references": torch.cat(latents, dim=1)} if latents else {}
 
     def encode_blank(self, frames: int, size: Size) -> dict[str, Tensor]:
@@ -168,7 +165,7 @@ class VideoEncoder(_Encoder):
         while True:
             tiling = self.tiling("decode", frames, size)
             try:
-                video = tiled("decode", partial(self._run, "decode"), latents, tiling)
+                video = self._run_in_tiles("decode", latents, tiling)
                 break
             except torch.OutOfMemoryError:
                 # cuDNN's workspaces can't be foretold, and a finished sample is too dear to lose.
@@ -176,18 +173,31 @@ class VideoEncoder(_Encoder):
                 if self.tiling("decode", frames, size) == tiling:
                     raise
                 say("The VAE ran out of memory, so it decodes in smaller tiles.")
-        return rearrange(video.float().add_(1).mul_(127.5).round_().to(torch.uint8), "c t h w -> t h w c").numpy()
+        return _as_bytes(video)
+
+    def _latent_of(self, frames: np.ndarray, shown: np.ndarray | None = None) -> Tensor:
+        """The latents of T x H x W x 3 bytes, which count as mid-grey wherever the T x H x W `shown` is false."""
+        is_whole = self.tiling("encode", len(frames), Size(*frames.shape[1:3])) == Tiling()
+        device = self.storage.device if is_whole else torch.device("cpu")
+        return self._latent(_signed(frames, shown, device, self.storage.residual_dtype))
 
     def _latent(self, video: Tensor) -> Tensor:
         tiling = self.tiling("encode", video.shape[1], Size(*video.shape[2:]))
-        return tiled("encode", partial(self._run, "encode"), video, tiling).to(self.storage.dtype).contiguous()
+        return self._run_in_tiles("encode", video, tiling).cpu().to(self.storage.dtype).contiguous()
+
+    def _run_in_tiles(self, direction: Direction, video: Tensor, tiling: Tiling) -> Tensor:
+        """The result stays on the device if there is one tile. Several tiles are joined on the host."""
+        if tiling == Tiling():
+            return self._run(direction, video)
+        return tiled(direction, lambda tile: self._run(direction, tile).cpu(), video, tiling)
 
     @torch.no_grad()
     def _run(self, direction: Direction, video: Tensor) -> Tensor:
-        """One C x T x H x W video or latent, from the host and back to it."""
+        """One C x T x H x W video or latent through the VAE. The result is on the device."""
         try:
-            run = getattr(self.module, direction)
-            return run(video.to(self.storage.residual_dtype)[None], device=self.storage.device)[0].cpu()
+            # DiffSynth's `encode` would first move the video back to the host.
+            run = self.module.single_encode if direction == "encode" else self.module.decode
+            return run(video.to(self.storage.residual_dtype)[None], device=self.storage.device)[0]
         finally:
             # DiffSynth leaves the features of the last frames on the device: 1.4 GB at 480p.
             if hasattr(self.module.model, "clear_cache"):
@@ -199,9 +209,28 @@ def latent_shares(mask: np.ndarray) -> Tensor:
     return _per_latent_frame(functional.avg_pool2d(torch.from_numpy(mask).float(), LATENT_PIXELS))
 
 
-def _signed(frames: np.ndarray) -> Tensor:
-    """From T x H x W x 3 bytes to 3 x T x H x W in [-1, 1]."""
-    return rearrange(torch.from_numpy(frames), "t h w c -> c t h w").float().mul_(2 / 255).sub_(1)
+def _signed(frames: np.ndarray, shown: np.ndarray | None, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """T x H x W x 3 bytes as 3 x T x H x W values in [-1, 1], with 0 wherever `shown` is false.
+
+    Only bytes cross to the device, and one frame is widened at a time, so no fp32 copy of the video is made.
+    """
+    video = torch.zeros(frames.shape, dtype=dtype, device=device)
+    for place, frame in enumerate(frames):
+        if shown is None or shown[place].any():
+            values = torch.from_numpy(frame).to(device).float().mul_(2 / 255).sub_(1)
+            if shown is not None and not shown[place].all():
+                values *= torch.from_numpy(shown[place, ..., None]).to(device)
+            video[place] = values
+    return rearrange(video, "t h w c -> c t h w")
+
+
+def _as_bytes(video: Tensor) -> np.ndarray:
+    """3 x T x H x W values in [-1, 1] as T x H x W x 3 bytes on the host. They are rounded on their own device."""
+    frames = torch.empty(*video.shape[1:], 3, dtype=torch.uint8)
+    for place, frame in enumerate(video.unbind(1)):
+        levels = (frame.float() + 1).mul_(127.5).round_().to(torch.uint8)
+        frames[place] = torch.stack(levels.unbind(), dim=-1)
+    return frames.numpy()
 
 
 def _per_latent_frame(values: Tensor) -> Tensor:
@@ -209,7 +238,8 @@ def _per_latent_frame(values: Tensor) -> Tensor:
     return torch.cat([values[:1], values[1:].unflatten(0, (len(values) // 4, 4)).mean(dim=1)])
 
 
-def _folded_mask(mask: Tensor) -> Tensor:
-    """Each 8x8 block as 64 channels, at the frames that VACE picks."""
-    folded = rearrange(mask.to(torch.uint8), "t (h y) (w x) -> 1 (y x) t h w", y=8, x=8)
-    return functional.interpolate(folded, ((len(mask) + 3) // 4, *folded.shape[3:]), mode="nearest-exact")[0].bool()
+def _folded_mask(mask: np.ndarray) -> Tensor:
+    """A T x H x W mask at the frames that VACE picks, with each 8x8 block as 64 channels."""
+    places = torch.arange(len(mask), dtype=torch.float32)[None, None]
+    picked = functional.interpolate(places, (len(mask) + 3) // 4, mode="nearest-exact").flatten().long()
+    return rearrange(torch.from_numpy(mask[picked.numpy()] > 0), "t (h y) (w x) -> (y x) t h w", y=8, x=8).contiguous()

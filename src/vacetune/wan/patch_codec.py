@@ -40,6 +40,8 @@ class PatchCodec(nn.Module):
         latents = (blocks_of(pixels).double() - self.model.mean) @ self.model.components.double() / self.model.scales
         return rearrange(latents, "b t h w c -> b c t h w").to(pixels.dtype)
 
+    single_encode = encode
+
     def decode(self, latents: Tensor, device: torch.device, **tiling: object) -> Tensor:
         weights = rearrange(latents.to(device), "b c t h w -> b t h w c").double() * self.model.scales
         blocks = weights @ self.model.components.double().T + self.model.mean

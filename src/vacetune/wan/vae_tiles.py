@@ -51,8 +51,6 @@ def tiling_that_fits(direction: Direction, frames: int, size: Size, dtype: torch
 
 def tiled(direction: Direction, run: Callable[[Tensor], Tensor], video: Tensor, tiling: Tiling) -> Tensor:
     """`run` on each tile of a C x T x H x W video or latent on the host, with the overlaps cross-faded."""
-    if tiling == Tiling():
-        return run(video)
     scale_in, scale_out = (LATENT_PIXELS, 1) if direction == "encode" else (1, LATENT_PIXELS)
     size = [side // scale_in for side in video.shape[2:]]
     spans = [_spans(LATENT_PIXELS * side, count) for side, count in zip(size, tiling, strict=True)]
