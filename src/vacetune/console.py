@@ -68,7 +68,7 @@ def progress(title: str, total: int, done: int = 0, announce: bool = False) -> I
         nonlocal done, spoken
         done, now = done + 1, time.monotonic()
         if now - spoken > SECONDS_BETWEEN_LOG_LINES:
-            spoken, left = now, timedelta(seconds=round((now - started) / (done - first) * (total - done)))
+            spoken, left = now, timedelta(seconds=round((now - started) / (done - first) * max(0, total - done)))
             say("  ".join(filter(None, [f"{title} {done}/{total}", note, f"{left} left"])))
 
     yield advance

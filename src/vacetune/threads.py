@@ -1,10 +1,10 @@
-"""Work done ahead on threads. Decoding, resizing, hashing and file reads all release the GIL."""
+"""Work done on threads, ahead of the caller or behind it. Decoding, hashing and file access release the GIL."""
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Self, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -30,3 +30,48 @@ def prefetch_map(work: Callable[[Item], Result], items: Iterable[Item], workers:
             yield waiting.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def read_ahead(items: Generator[Item, None, None], depth: int) -> Generator[Item, None, None]:
+    """Run a generator on a thread of its own, at most `depth` items ahead of the caller. No item may be None.
+
+    An error of the generator is raised in place of the item that it was making.
+    """
+    pool = ThreadPoolExecutor(1, "reader")
+    try:
+        waiting = deque(pool.submit(next, items, None) for _ in range(depth))
+        while (item := waiting.popleft().result()) is not None:
+            waiting.append(pool.submit(next, items, None))
+            yield item
+    finally:
+        pool.shutdown(cancel_futures=True)
+        items.close()
+
+
+class WorkBehind:
+    """A thread that does one piece of work while its caller makes the next. Leaving the block waits for it."""
+
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(1, "writer")
+        self._last: Future[None] | None = None
+
+    def submit(self, work: Callable[[], None]) -> None:
+        """Wait until the last piece is done, raise its error if it had one, and start this one."""
+        self.wait()
+        self._last = self._pool.submit(work)
+
+    def wait(self) -> None:
+        if self._last:
+            self._last.result()
+
+    def raise_if_failed(self) -> None:
+        if self._last and self._last.done():
+            self.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._pool.shutdown()
+        if kind is None:
+            self.wait()

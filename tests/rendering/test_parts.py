@@ -9,7 +9,7 @@ from PIL import Image
 from tests.support.media import flat, noise
 from vacetune.data.types import Size
 from vacetune.errors import UserError
-from vacetune.rendering.drift import ColourAnchor, colour_matched
+from vacetune.rendering.drift import ColourAnchor, ColourMatch
 from vacetune.rendering.looks import Look, read_looks
 from vacetune.rendering.scores import Continuity
 from vacetune.rendering.windows import generation_size, window_spans
@@ -35,20 +35,21 @@ def test_the_generated_size_has_the_sources_aspect_and_the_trained_area(source, 
 def test_the_anchor_restores_what_is_still_and_leaves_what_moved():
     anchor, control = ColourAnchor(flat((100, 120, 140))[0], flat((0, 0, 0))[0]), flat((0, 0, 0), 1)
     control[:, :, 60:] = 200
-    pulled = anchor.pulled(flat((120, 110, 140), 1), control)[0].astype(int)
+    pulled = anchor.pulled(flat((120, 110, 140))[0], control[0]).astype(int)
     assert np.abs(pulled[:, :50] - (100, 120, 140)).max() <= 1 and (pulled[:, 72:] == (120, 110, 140)).all()
 
 
 def test_the_anchor_pulls_only_the_mean_once_the_camera_moves_and_never_another_objects_colour():
     anchor, control = ColourAnchor(flat((100, 100, 100))[0], flat((0, 0, 0))[0]), flat((90, 90, 90), 1)
     control[:, :, :14] = 0
-    assert (anchor.pulled(flat((120, 120, 120), 1), control) == 115).all()
-    assert (anchor.pulled(flat((200, 200, 200), 1), flat((0, 0, 0), 1)) == 200).all()
+    assert (anchor.pulled(flat((120, 120, 120))[0], control[0]) == 115).all()
+    assert (anchor.pulled(flat((200, 200, 200))[0], flat((0, 0, 0))[0]) == 200).all()
 
 
 def test_colour_matching_undoes_a_gain_and_a_shift():
     true = noise(5, 32, 32, 3, below=200)
-    assert np.abs(colour_matched((true * 0.8 + 30).round().astype(np.uint8), true[:1]).astype(int) - true).max() <= 1
+    drifted = (true * 0.8 + 30).round().astype(np.uint8)
+    assert np.abs(ColourMatch(drifted[:1], true[:1]).matched(drifted).astype(int) - true).max() <= 1
 
 
 def test_scores_by_hand():

@@ -37,7 +37,15 @@ def wait_for_a_stop():
         time.sleep(0.02)
 
 
+def wait_for_the_others():
+    """Until they have finished as many videos as VIDEOS says, or for a minute."""
+    deadline = time.monotonic() + 60
+    while len(list(Path().glob("*/default/[!.]*.mp4"))) < int(os.environ["VIDEOS"]) and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
 ACTIONS = {
+    "wait for the others": wait_for_the_others,
     "raise": fail,
     "disk full": fill_the_disk,
     "wait for a stop": wait_for_a_stop,

@@ -92,7 +92,10 @@ def _normals_within(points: np.ndarray) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         components = x / length, y / length, z / length
     return cv2.merge(
-        [normal_bytes(np.where(np.isnan(each), facing, each)) for each, facing in zip(components, (0, 0, 1), strict=True)]
+        [
+            normal_bytes(np.where(np.isnan(each), facing, each))
+            for each, facing in zip(components, (0, 0, 1), strict=True)
+        ]
     )
 
 

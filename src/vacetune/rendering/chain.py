@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +14,8 @@ from vacetune.data.tasks import with_given_frames
 from vacetune.data.types import Plates, Size
 from vacetune.distributed.stop import raise_if_stopped
 from vacetune.randomness import seed_for
-from vacetune.rendering.drift import ColourAnchor, colour_matched
+from vacetune.rendering.drift import ColourAnchor
+from vacetune.rendering.frame_steps import DecodedWindow, Window, anchoring, colour_matching
 from vacetune.rendering.settings import RenderConfig
 from vacetune.storage.files import digest
 from vacetune.wan.batch import Latents
@@ -35,13 +35,6 @@ class Appearance:
     references: Sequence[np.ndarray] = ()
     first_frame: np.ndarray | None = None
     cameras: Sequence[Region] = (np.s_[:, :],)  # where each lies in the frame; each has an anchor of its own
-
-
-class Window(NamedTuple):
-    """The frames that one window adds to its video, and the source's own if it has any."""
-
-    frames: np.ndarray
-    target: np.ndarray | None
 
 
 class Renderer:
@@ -71,7 +64,21 @@ class Renderer:
         controls: TensorStore | None = None,
         on_pass: Callable[[str], None] = lambda note: None,
     ) -> Iterator[Window]:
-        """`plates` overlap as the settings say. `controls` keeps their latents for other looks of the same footage."""
+        """The finished frames of each window, made on the caller's thread. The arguments are as for `decoded`."""
+        return (window.finished() for window in self.decoded(plates, appearance, controls, on_pass))
+
+    def decoded(
+        self,
+        plates: Iterable[Plates],
+        appearance: Appearance,
+        controls: TensorStore | None = None,
+        on_pass: Callable[[str], None] = lambda note: None,
+    ) -> Iterator[DecodedWindow]:
+        """The device's work for each window of one video.
+
+        `plates` overlap as the settings say. `controls` keeps their latents for other looks of the same footage.
+        `on_pass` is called after each pass of the denoiser.
+        """
         prompts, references = self._prompts(appearance.prompt), self.vae.encode_references(appearance.references)
         given = None if appearance.first_frame is None else appearance.first_frame[None]
         anchors: list[ColourAnchor] = []
@@ -80,19 +87,16 @@ class Renderer:
             latents = Latents(**self._encoded(plain, given, number, controls), **references)
             condition = Condition(latents, prompts, seed_for(*appearance.noise_key, number))
             frames, guides = self._generated(condition, on_pass)[:real], self._guides(plain)[:real]
-            for place, region in enumerate(appearance.cameras):
-                tile = (slice(None), *region)
-                if number and given is not None and self.settings.match_colour:
-                    frames[tile] = colour_matched(frames[tile], given[tile])
-                if overlap and self.settings.anchor and number:
-                    frames[tile] = anchors[place].pulled(frames[tile], guides[tile])
-                elif overlap and self.settings.anchor:
-                    anchors.append(ColourAnchor(frames[tile][-1], guides[tile][-1]))
-            if number and given is not None:
-                frames[:overlap] = given  # as they were written, should a later window be given them again
-            new = slice(overlap if number else 0, real)
-            yield Window(frames[new], None if plain.target is None else plain.target[new])
-            given = frames[-overlap:] if overlap else None
+            cameras, steps = appearance.cameras, []
+            inherited = given if number and given is not None else frames[:0]
+            if len(inherited) and self.settings.match_colour:
+                steps += [colour_matching(frames, inherited, camera) for camera in cameras]
+            steps += [anchoring(anchor, guides, camera) for anchor, camera in zip(anchors, cameras, strict=False)]
+            if not number and overlap and self.settings.anchor:
+                anchors = [ColourAnchor(frames[-1][camera], guides[-1][camera]) for camera in cameras]
+            window = DecodedWindow(frames, plain, list(inherited), steps)
+            given = window.last_frames(overlap) if overlap else None
+            yield window
 
     def _prompts(self, prompt: str) -> Prompts:
         (text, of_text), (negative, of_negative) = self._text(prompt), self._text(self.sampling.negative_prompt)

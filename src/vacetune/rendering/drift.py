@@ -21,10 +21,8 @@ class ColourAnchor:
         """`guide` is what tells whether a place has changed: the frame's control, or the picture it is made from."""
         self._colours, self._guide = _coarse(frame), _coarse(guide)
 
-    def pulled(self, frames: np.ndarray, guides: np.ndarray) -> np.ndarray:
-        return np.stack([self._pulled(frame, guide) for frame, guide in zip(frames, guides, strict=True)])
-
-    def _pulled(self, frame: np.ndarray, guide: np.ndarray) -> np.ndarray:
+    def pulled(self, frame: np.ndarray, guide: np.ndarray) -> np.ndarray:
+        """A later H x W x 3 frame, with its still places pulled back to the anchored colours."""
         change = cv2.dilate(np.abs(_coarse(guide) - self._guide).max(axis=2), np.ones((3, 3), np.uint8))
         error, is_still = self._colours - _coarse(frame), change < _STILL_CONTROL
         trusted = (is_still & (np.abs(error).max(axis=2) < _MOST_DRIFT)).astype(np.float32)
@@ -34,11 +32,16 @@ class ColourAnchor:
         return _as_bytes(frame + cv2.resize(correction, frame.shape[1::-1], interpolation=cv2.INTER_LINEAR))
 
 
-def colour_matched(frames: np.ndarray, given: np.ndarray) -> np.ndarray:
-    """A window, with each channel scaled and shifted so that its first frames have the statistics of the given ones."""
-    own, wanted = (each.reshape(-1, 3).astype(np.float32) for each in (frames[: len(given)], given))
-    gain = (wanted.std(axis=0) + 1) / (own.std(axis=0) + 1)
-    return _as_bytes((frames - own.mean(axis=0)) * gain + wanted.mean(axis=0))
+class ColourMatch:
+    """Scales and shifts each channel, so that a window's first frames get the statistics of those that it was given."""
+
+    def __init__(self, first_frames: np.ndarray, given: np.ndarray) -> None:
+        own, wanted = (each.reshape(-1, 3).astype(np.float32) for each in (first_frames, given))
+        self._gain = (wanted.std(axis=0) + 1) / (own.std(axis=0) + 1)
+        self._own_mean, self._wanted_mean = own.mean(axis=0), wanted.mean(axis=0)
+
+    def matched(self, frame: np.ndarray) -> np.ndarray:
+        return _as_bytes((frame - self._own_mean) * self._gain + self._wanted_mean)
 
 
 def _coarse(frame: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The folder of a render: the settings that it was made with, and the manifest of its finished videos."""
 
 import json
+import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -90,6 +91,10 @@ class RenderFolder:
     def previews_dir(self) -> Path:
         return self.path / "_previews"
 
+    @property
+    def scratch_dir(self) -> Path:
+        return self.path / ".scratch"
+
     def require_ours(self) -> None:
         """Refuse a folder whose files a render could overwrite."""
         if self.path.is_file() or (
@@ -133,7 +138,8 @@ class RenderFolder:
         write_text(self.manifest_file, "".join(map(_line, sorted(rows, key=lambda row: row.key))))
 
     def remove_unfinished(self) -> None:
-        """What a kill left of the videos that were being written."""
+        """Remove the scratch folder, and what a kill left of the videos that were being written."""
+        shutil.rmtree(self.scratch_dir, ignore_errors=True)
         for path in self.path.rglob(".partial-*"):
             if path.is_file():
                 path.unlink()

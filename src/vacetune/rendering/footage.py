@@ -97,3 +97,14 @@ class Footage:
         if picture == "source":
             return next(self.dataset.stream(self._opening))["target"]
         return fitted(read_still(picture)[0], self.whole.first.size, self.size)
+
+
+class Video(NamedTuple):
+    """One clip in one look. A grid is generated as one video, and written as one for each camera."""
+
+    footage: Footage
+    look: Look
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.footage.whole.id, self.look.name

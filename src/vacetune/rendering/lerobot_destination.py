@@ -10,13 +10,14 @@ from typing import Any
 from vacetune.console import say
 from vacetune.data.lerobot.selection import Selection
 from vacetune.data.lerobot.writing import write_dataset
-from vacetune.data.media.video_writer import video_writer
+from vacetune.data.media.video_writer import H264, PNG, Encoding, video_writer
 from vacetune.rendering.destination import Writer, has_size
 from vacetune.rendering.folder import ManifestRow
 from vacetune.rendering.footage import Output
 from vacetune.storage.files import digest, flush
 
-_KEY_INTERVAL = 2  # as in lerobot's own videos, of which a policy's loader reads single frames
+# A key frame in every two, as in lerobot's own videos, of which a policy's loader reads single frames.
+_FOR_SEEKING = Encoding(H264.encoder, {**H264.options, "g": "2", "bf": "0"})
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,8 @@ class LeRobotDatasets:
         # lerobot finds a row's frame by its timestamp, so frames start as late as the rows do.
         late = self.selection.late_frames[number]
         times = [(late + place) / clip.fps for place in range(clip.frames)] if late else None
-        return video_writer(self._file(look, number, str(clip.camera)), clip.fps, times, True, _KEY_INTERVAL)
+        encoding = PNG if self.selection.is_images(str(clip.camera)) else _FOR_SEEKING
+        return video_writer(self._file(look, number, str(clip.camera)), clip.fps, times, True, encoding)
 
     def described(self, look: str, output: Output) -> dict[str, Any]:
         number, camera = self.selection.number_of(output.clip.episode), str(output.clip.camera)

@@ -1,39 +1,36 @@
 """The page that shows a render's worst videos beside their source and control."""
 
-import shutil
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vacetune.data.media.video_writer import video_writer
-from vacetune.data.types import Size
 from vacetune.pages import write_report
 from vacetune.rendering.folder import ManifestRow, RenderFolder
 from vacetune.rendering.footage import Footage
-from vacetune.rendering.windows import frames_of, resized
+from vacetune.rendering.previews import lacks_previews, preview_files, with_previews
 from vacetune.threads import cores, prefetch_map
 
 # These bound the page's size and the time that it takes, however large the render is.
 MAX_CLIPS, MAX_LOOKS, MAX_COLUMNS, MAX_SUMMARISED_LOOKS, MAX_PROMPT = 24, 6, 16, 100, 300
-_PREVIEW_WIDTH = 416
 
 
 def write_page(folder: RenderFolder, rows: Sequence[ManifestRow], footage: Mapping[str, Footage]) -> Path:
-    """`footage` is by clip id. A clip that an earlier start rendered from other data is shown without its source."""
+    """Write `report.html`, and return its path. `footage` is that of this start, by clip id."""
     by_clip, by_look = defaultdict(list), defaultdict(list)
     for row in sorted(rows, key=lambda row: (-row.badness, row.key)):
         by_clip[row.clip].append(row)
         by_look[row.look].append(row)
     shown = list(by_clip)[:MAX_CLIPS]
-    shutil.rmtree(folder.previews_dir, ignore_errors=True)
+    wanted = {path for row in rows for path in preview_files(folder, row.source_digest).values()}
+    for path in set(folder.previews_dir.glob("*.m4v")) - wanted:
+        path.unlink()
 
     def section(number: int) -> dict[str, Any]:
         id = shown[number]
-        previews = _write_previews(folder, footage[id], number) if id in footage else {}
+        previews = _previews(folder, by_clip[id][0].source_digest, footage.get(id))
         looks = sorted(by_clip[id][:MAX_LOOKS], key=lambda row: row.key)
         return {"id": id, "previews": previews, "looks": looks, "columns": _columns(len(looks[0].drift))}
 
@@ -59,19 +56,9 @@ def _columns(windows: int) -> list[tuple[int, int]]:
     return [(part[0], part[-1] + 1) for part in np.array_split(range(windows), min(windows, MAX_COLUMNS))]
 
 
-def _write_previews(folder: RenderFolder, footage: Footage, number: int) -> dict[str, str]:
-    """Small copies of the source and the control, which a browser may not be able to play. Their paths, by label."""
-    clip, width = footage.whole.first, min(footage.size.width, _PREVIEW_WIDTH)
-    size = Size(max(2, round(width * clip.size.height / clip.size.width / 2) * 2), width)
-    labels = {"target": "source"} if "target" in clip.layers else {}
-    # Not `.mp4`, so that a search for the render's videos finds only those.
-    paths = {layer: folder.previews_dir / f"{number:02}-{layer}.m4v" for layer in (*labels, "control")}
-    with ExitStack() as stack:
-        writers = {
-            layer: stack.enter_context(video_writer(path, clip.fps, footage.whole.times))
-            for layer, path in paths.items()
-        }
-        for frame in frames_of(footage.dataset, footage.whole, footage.size):
-            for layer, add in writers.items():
-                add(resized(frame[layer], size))
-    return {labels.get(layer, layer): path.relative_to(folder.path).as_posix() for layer, path in paths.items()}
+def _previews(folder: RenderFolder, source_digest: str, footage: Footage | None) -> dict[str, str]:
+    """The paths of a clip's previews, by label. They are written now if the render has left none."""
+    if footage and lacks_previews(folder, footage):
+        deque(with_previews(folder, footage, footage.plates()), maxlen=0)
+    files = preview_files(folder, source_digest)
+    return {label: path.relative_to(folder.path).as_posix() for label, path in files.items() if path.exists()}

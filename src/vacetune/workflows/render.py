@@ -13,7 +13,7 @@ from vacetune.errors import UserError
 from vacetune.notices import gathering, grouped
 from vacetune.rendering.destination import Destination, VideoFiles
 from vacetune.rendering.folder import ManifestRow, RenderFolder
-from vacetune.rendering.footage import Footage
+from vacetune.rendering.footage import Footage, Video
 from vacetune.rendering.lerobot_destination import LeRobotDatasets
 from vacetune.rendering.looks import DEFAULT_LOOK, read_looks
 from vacetune.workflows.inference import Inference, open_for_inference
@@ -21,7 +21,7 @@ from vacetune.workflows.inputs import Inputs
 from vacetune.workflows.locking import locked
 from vacetune.workflows.pretrained import explain_out_of_memory
 from vacetune.workflows.render_checks import require_a_place, require_suitable
-from vacetune.workflows.render_job import RenderJob, Video
+from vacetune.workflows.render_job import RenderJob
 from vacetune.workflows.render_record import record_settings
 from vacetune.workflows.trained_run import TrainedExperts
 

@@ -22,7 +22,8 @@ def record_settings(
     config, record = inference.inputs.config, _record(inference, looks, destination)
     stored = folder.read_record() or record
     lines = differences_at(config.marked_keys(Mark.DECIDES_VIDEOS), stored.config, record.config)
-    lines += [line for _, line in differences(*(x.model_dump(exclude={"config", "looks"}) for x in (stored, record)))]
+    before, now = (each.model_dump(exclude={"config", "looks"}) for each in (stored, record))
+    lines += [line for _, line in differences(before, now)]
     lines += [
         f"the look {name}: its prompt, seed or images differ"
         for name, digest in record.looks.items()

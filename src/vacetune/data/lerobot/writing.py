@@ -3,21 +3,20 @@
 import io
 import shutil
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import accumulate, product
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from PIL import Image
 
 from vacetune.console import with_progress
 from vacetune.data.lerobot.meta_writing import Measured, write_meta
 from vacetune.data.lerobot.selection import Selection
 from vacetune.data.lerobot.statistics import histogram_of
 from vacetune.data.lerobot.tables import flat, open_table, rows_by_episode
-from vacetune.data.media.video import read_frames
+from vacetune.data.media.video import open_video, read_frames
 from vacetune.storage.files import flush, folders_under, visible_entries
 from vacetune.threads import cores, prefetch_map
 
@@ -64,8 +63,8 @@ def _write_rows(selection: Selection, folder: Path, rendered_file: FramesFile) -
                 table = _with_column(whole.slice(rows.start, len(rows)), "episode_index", [number] * len(rows))
                 table = _with_column(table, "index", list(range(starts[number], starts[number + 1])))
                 for camera in filter(selection.is_images, selection.rendered):
-                    frames = read_frames(rendered_file(number, camera), range(len(rows)))
-                    table = _with_column(table, camera, list(map(_image_cell, frames, table[camera].to_pylist())))
+                    cells = zip(table[camera].to_pylist(), _png_files(rendered_file(number, camera)), strict=True)
+                    table = _with_column(table, camera, [cell | {"bytes": png} for cell, png in cells])
                 writer.write_table(table)
                 for name in table.column_names:
                     if (values := _numbers_of(table[name])) is not None:
@@ -82,9 +81,15 @@ def _with_column(table: pa.Table, name: str, values: list[object]) -> pa.Table:
     return table.set_column(table.column_names.index(name), field, pa.array(cells, field.type))
 
 
-def _image_cell(frame: np.ndarray, original: dict[str, object]) -> dict[str, object]:
-    Image.fromarray(frame).save(png := io.BytesIO(), "PNG")
-    return original | {"bytes": png.getvalue()}
+def _png_files(video: Path) -> Iterator[bytes]:
+    """Each frame of a rendered video as a PNG file. An earlier release kept such frames in FFV1."""
+    with open_video(video) as (container, stream):
+        if stream.codec_context.name == "png":
+            yield from (bytes(packet) for packet in container.demux(stream) if packet.size)
+            return
+        for frame in container.decode(stream):
+            frame.to_image().save(png := io.BytesIO(), "PNG")
+            yield png.getvalue()
 
 
 def _numbers_of(column: pa.ChunkedArray) -> np.ndarray | None:

@@ -1,7 +1,8 @@
 """Writing videos, losslessly or for viewing."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import count
 from pathlib import Path
@@ -18,6 +19,21 @@ CRF, PRESET = 12, "fast"
 _TICK = Fraction(1, 90_000)
 
 
+@dataclass(frozen=True)
+class Encoding:
+    """An FFmpeg encoder with its options."""
+
+    encoder: str
+    options: Mapping[str, str] = field(default_factory=dict)
+    pixel_format: str | None = None  # None is 4:2:0, or 4:4:4 for a frame with an odd side
+
+
+H264 = Encoding("libx264", {"crf": str(CRF), "preset": PRESET})
+FFV1 = Encoding("ffv1", pixel_format="bgr0")
+# Each packet is a whole PNG file.
+PNG = Encoding("png", {"compression_level": "2", "pred": "up"}, "rgb24")
+
+
 def write_video(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
     """`.mkv` is lossless FFV1. `.mp4` is H.264 that browsers play. The same frames always give the same bytes."""
     with video_writer(path, fps) as add:
@@ -27,20 +43,26 @@ def write_video(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
 
 @contextmanager
 def video_writer(
-    path: Path, fps: float, times: Sequence[float] | None = None, durable: bool = False, key_interval: int | None = None
+    path: Path,
+    fps: float,
+    times: Sequence[float] | None = None,
+    durable: bool = False,
+    encoding: Encoding | None = None,
 ) -> Iterator[Callable[[np.ndarray], None]]:
     """Yield a function that takes the next frame. The file appears whole when the block ends, or not at all.
 
-    `times` are the frames' seconds, where they are unevenly spaced. A small `key_interval` makes seeking quick.
+    `times` are the frames' seconds, where they are unevenly spaced. A `durable` file is flushed to the disk. Without an
+    `encoding`, it follows from the file's name as in `write_video`.
     """
-    lossless, places = path.suffix == ".mkv", count()
+    encoding, places = encoding or (FFV1 if path.suffix == ".mkv" else H264), count()
+    is_matroska = encoding == FFV1
     # MP4 would round the time of a late first frame to a millisecond.
-    options = _SAME_BYTES | ({"movie_timescale": str(_TICK.denominator)} if times and not lossless else {})
+    options = _SAME_BYTES | ({"movie_timescale": str(_TICK.denominator)} if times and not is_matroska else {})
     with (
         atomic_write(path, durable) as scratch,
-        av.open(str(scratch.absolute()), "w", "matroska" if lossless else "mp4", options) as container,
+        av.open(str(scratch.absolute()), "w", "matroska" if is_matroska else "mp4", options) as container,
     ):
-        stream = container.add_stream("ffv1" if lossless else "libx264", rate=Fraction(fps).limit_denominator(1001))
+        stream = container.add_stream(encoding.encoder, rate=Fraction(fps).limit_denominator(1001))
         assert isinstance(stream, av.VideoStream)
         if times:
             stream.codec_context.time_base = _TICK
@@ -48,10 +70,8 @@ def video_writer(
         def add(pixels: np.ndarray) -> None:
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "gray" if pixels.ndim == 2 else "rgb24")
             if (index := next(places)) == 0:
-                _configure(stream, frame, lossless)
-                if key_interval and not lossless:
-                    stream.codec_context.options |= {"g": str(key_interval), "bf": "0"}
-            if not lossless:
+                _configure(stream, frame, encoding)
+            if str(stream.pix_fmt).startswith("yuv"):
                 frame = frame.reformat(
                     format=stream.pix_fmt, dst_colorspace=Colorspace.ITU601, dst_color_range=ColorRange.MPEG
                 )
@@ -63,12 +83,13 @@ def video_writer(
         container.mux(stream.encode())
 
 
-def _configure(stream: av.VideoStream, frame: av.VideoFrame, lossless: bool) -> None:
+def _configure(stream: av.VideoStream, frame: av.VideoFrame, encoding: Encoding) -> None:
     stream.width, stream.height = frame.width, frame.height
     stream.codec_context.thread_count = 1
-    if lossless:
-        stream.pix_fmt = "gray" if frame.format.name == "gray" else "bgr0"
+    if encoding == FFV1 and frame.format.name == "gray":
+        stream.pix_fmt = "gray"
     else:
-        stream.pix_fmt = "yuv444p" if frame.width % 2 or frame.height % 2 else "yuv420p"
-        # The tag keeps players from assuming BT.709 for large frames.
-        stream.codec_context.options = {"crf": str(CRF), "preset": PRESET, "colorspace": "smpte170m"}
+        stream.pix_fmt = encoding.pixel_format or ("yuv444p" if frame.width % 2 or frame.height % 2 else "yuv420p")
+    # The tag keeps players from assuming BT.709 for large frames.
+    tag = {"colorspace": "smpte170m"} if stream.pix_fmt.startswith("yuv") else {}
+    stream.codec_context.options = {**encoding.options, **tag}

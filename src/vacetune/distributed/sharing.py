@@ -1,0 +1,50 @@
+"""Sharing work among the ranks as they become free."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from vacetune.distributed import launcher
+from vacetune.distributed.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class WorkQueue:
+    """Numbered pieces of work, each of which is done by one sequence group.
+
+    Each group starts on a run of neighbouring pieces with about its part of the cost. When that is done, it takes what
+    the others have not begun, from the ends of their runs. Taking a piece is no collective, so nobody waits.
+    """
+
+    ranks: Ranks
+    runs: list[list[int]]  # for each group
+    name: str  # in the ranks' store
+
+    @classmethod
+    def of(cls, costs: Sequence[float], ranks: Ranks) -> "WorkQueue":
+        """Collective. `costs` has one positive number for each piece."""
+        runs, total = [list[int]() for _ in range(ranks.replicas)], sum(costs)
+        for number, end in enumerate(accumulate(costs)):
+            runs[int((end - costs[number] / 2) / total * ranks.replicas)].append(number)
+        return cls(ranks, runs, ranks.run_on_first(lambda: secrets.token_hex(8)))
+
+    @property
+    def own(self) -> list[int]:
+        """The pieces with which this rank's group starts."""
+        return self.runs[self.ranks.replica]
+
+    def __iter__(self) -> Iterator[int]:
+        """The pieces that fall to this group, each taken only when it is asked for. All its ranks get the same."""
+        me, groups = self.ranks.replica, self.ranks.replicas
+        yield from (number for number in self.own if groups == 1 or self._taker(number) == me)
+        for other in ((me + step) % groups for step in range(1, groups)):
+            for number in reversed(self.runs[other]):
+                if (taker := self._taker(number)) == other:
+                    break
+                if taker == me:
+                    yield number
+
+    def _taker(self, number: int) -> int:
+        """The group that asked for the piece first, which is this one if none has."""
+        return int(launcher.store().compare_set(f"{self.name}/{number}", "", str(self.ranks.replica)))
