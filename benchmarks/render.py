@@ -94,7 +94,7 @@ def ours(models: Models, shape: Shape, steps: int, in_text: list[float]) -> Cont
     denoiser.folds_text = job.has_text_bias
     denoiser.use_kernels(choose_kernels(job, "auto", Ranks(device_name=str(models.device)), trains=False))
     sampling = SamplingConfig.model_construct(
-        steps=steps, guidance=GUIDANCE, shift=5, solver="euler", control_scale=1, negative_prompt=""
+        steps=steps, guidance=GUIDANCE, shift=5, solver="euler", control_scale=1, computed_share=1, negative_prompt=""
     )
     text = models.text_encoder()
     if _runs_text_encoder(models):

@@ -10,6 +10,7 @@ defaults:
   - model: mini
   - adapter: lora
   - logger: wandb
+  - sampling: null
   - experiment: null
   - override hydra/job_logging: none
 
@@ -105,12 +106,13 @@ sampling:
   guidance: ${model.preset.guidance}
   solver: ${model.preset.solver}  # euler or unipc
   shift: ${model.preset.shift}
+  computed_share: 1.0  # of the steps; at the others the velocity is extrapolated
   control_scale: 1.0  # VACE's own: what its hints are multiplied by
   loras: []  # more files to add to the base model, as PATH or PATH:STRENGTH; not in training
   seed: 0
   strength: 1.0  # of the adapter, except in validation
   prompt: null  # null is each clip's caption
-  negative_prompt: ""
+  negative_prompt: ""  # used as it is; VACE's own code would replace an empty one
 
 render:
   overlap: 1  # frames that a window takes over from the last; 0 makes the windows independent

@@ -9,9 +9,10 @@ from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig, OmegaConf
 
 from vacetune.config.arguments import Arguments
-from vacetune.config.overrides import CONF, as_typed, key_of, quoted
+from vacetune.config.overrides import CONF, as_typed, key_of, quoted, value_of
 from vacetune.config.schema import RunConfig, validated
 from vacetune.config.stored import adapted_for_inference, completed, laid_over, stored_choices, stored_run
+from vacetune.console import warn
 from vacetune.errors import UserError
 from vacetune.settings import stable_name_of
 
@@ -37,6 +38,10 @@ def load_config(*overrides: str, for_inference: bool = False, composed: DictConf
         raise UserError("Type resume=DIR on the command line. In a config file it would be ignored.")
     _read_sources_of_a_mix(tree)
     config = RunConfig.from_tree({key: value for key, value in tree.items() if key not in Arguments.model_fields})
+    if value_of("sampling", overrides) == "distilled" and not config.sampling.loras:
+        warn(
+            "sampling=distilled is for a step-distilled LoRA, and gives a blur without one. Add sampling.loras=[FILE]."
+        )
     return adapted_for_inference(config, record, set(map(key_of, overrides))) if record and for_inference else config
 
 

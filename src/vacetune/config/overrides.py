@@ -25,6 +25,7 @@ GROUPS = (
     "model",
     "adapter",
     "logger",
+    "sampling",
     "experiment",
 )
 _PATHS = {
@@ -81,7 +82,7 @@ def as_typed(override: str, multirun: bool) -> str:
         paths = value.split(",") if swept else [value]
         return f"{left}={','.join(quoted(str(Path(path).expanduser())) for path in paths)}"
     is_a_list = key in ("runs", "sampling.loras") or (key in _LISTS_OF_NAMES and not multirun)
-    if is_a_list and not value.startswith("[{") and not re.search("['\"]", value):
+    if is_a_list and not re.match(r"\[\{(?!expert\})", value, re.IGNORECASE) and not re.search("['\"]", value):
         paths = [path.strip() for path in value.removeprefix("[").removesuffix("]").split(",") if path.strip()]
         return f"{left}=[{','.join(map(quoted, paths))}]"
     if key == "adapter.targets" and not multirun and not value.startswith("["):
@@ -102,6 +103,12 @@ def _without_interpolation(text: str) -> str:
 
 def options_of(group: str) -> list[str]:
     return sorted(path.stem for path in (CONF / group).glob("*.yaml"))
+
+
+def keys_of_preset(option: str) -> list[str]:
+    """The dotted keys that `sampling=OPTION` sets. An option of the user's own stands for the whole section."""
+    path = CONF / "sampling" / f"{option}.yaml"
+    return list(_keys(OmegaConf.to_container(OmegaConf.load(path)), "sampling")) if path.exists() else ["sampling"]
 
 
 def unknown_key(key: str) -> UserError:

@@ -2,11 +2,11 @@
 
 import copy
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vacetune.config.overrides import GROUPS, key_of, options_of, value_of
+from vacetune.config.overrides import GROUPS, key_of, keys_of_preset, options_of, value_of
 from vacetune.console import say
 from vacetune.distributed import launcher
 from vacetune.errors import UserError
@@ -50,11 +50,7 @@ def laid_over(
 ) -> dict[str, Any]:
     """The stored config, with just what the user typed taken from the composed one."""
     tree = copy.deepcopy({**composed, **stored})
-    # Whole groups first, so that they don't undo a typed key.
-    for override in sorted(overrides, key=lambda override: key_of(override) not in GROUPS):
-        key = key_of(override)
-        if key.startswith("hydra") or (key in GROUPS and value_of(key, overrides) == choices.get(key)):
-            continue
+    for key in _keys_to_take(choices, overrides):
         if key == "experiment":
             raise UserError("An experiment can't be laid over a stored run. Type the keys that you want to change.")
         if key in ("frames", "letterbox"):
@@ -74,6 +70,15 @@ def laid_over(
         tree["trainer"]["sequence_parallel"] = math.gcd(tree["trainer"]["sequence_parallel"], launcher.world_size())
     tree["model"]["preset"] = composed["model"].get("preset", {})
     return tree
+
+
+def _keys_to_take(choices: Mapping[str, str], overrides: Sequence[str]) -> Iterator[str]:
+    """The keys that the overrides change in a stored run. Whole groups come first, so that they undo no typed key."""
+    for key in sorted(map(key_of, overrides), key=lambda key: key not in GROUPS):
+        if key == "sampling":
+            yield from keys_of_preset(value_of(key, overrides))
+        elif not (key.startswith("hydra") or (key in GROUPS and value_of(key, overrides) == choices.get(key))):
+            yield key
 
 
 def adapted_for_inference(config: "RunConfig", record: "RunRecord", typed: Collection[str]) -> "RunConfig":

@@ -15,7 +15,7 @@ from vacetune.runs.record import DataSummary, RunRecord
 from vacetune.settings import stable_name_of
 from vacetune.storage.migrations import migrate_adapter_metadata
 
-_SAMPLING_KEYS = ("steps", "guidance", "solver", "shift", "control_scale", "negative_prompt")
+_SAMPLING_KEYS = ("steps", "guidance", "solver", "shift", "control_scale", "negative_prompt", "computed_share")
 
 
 def provenance(record: RunRecord, step: int, averaged: bool = False) -> dict[str, Any]:

@@ -31,6 +31,7 @@ ADDED_KEYS: Mapping[str, Any] = {
     "sampling.solver": "euler",
     "sampling.control_scale": 1.0,
     "sampling.loras": [],
+    "sampling.computed_share": 1.0,
 }
 # Likewise each whole section.
 ADDED_SECTIONS: Mapping[str, Any] = {

@@ -10,6 +10,7 @@ from vacetune.wan.batch import Latents, seeded_noise
 from vacetune.wan.constants import Constants
 from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.settings import ModelConfig, SamplingConfig
+from vacetune.wan.skipping import Extrapolation, computed_steps
 from vacetune.wan.solvers import Solver, solver_for
 
 
@@ -68,15 +69,24 @@ def _denoised(
     prompts, context, of_context = condition.prompts, condition.latents.context()[None].to(x.device), Constants()
     texts = [text[None].to(x.device) for text in (prompts.text, prompts.negative_text)][: settings.passes_in_a_step]
     of_texts, on_device = prompts.constants or (Constants(), Constants()), solver.timesteps.to(x.device)
-    for index, timestep in enumerate(solver.timesteps.tolist()):
-        if timesteps[0] <= timestep < timesteps[1]:
-            velocities = []
-            for text, of_text in zip(texts, of_texts, strict=False):
-                inputs = x, on_device[index : index + 1], text, context, settings.control_scale, of_text, of_context
-                velocities.append(denoiser(*inputs).float())
-                on_pass("")
-            guided, unguided = velocities[0], velocities[-1]
-            x = solver.step(index, x, guided if len(texts) == 1 else unguided + settings.guidance * (guided - unguided))
+
+    def guided_velocity(index: int) -> Tensor:
+        velocities = []
+        for text, of_text in zip(texts, of_texts, strict=False):
+            inputs = x, on_device[index : index + 1], text, context, settings.control_scale, of_text, of_context
+            velocities.append(denoiser(*inputs).float())
+            on_pass("")
+        guided, unguided = velocities[0], velocities[-1]
+        return guided if len(texts) == 1 else unguided + settings.guidance * (guided - unguided)
+
+    own = [(index, at) for index, at in enumerate(solver.timesteps.tolist()) if timesteps[0] <= at < timesteps[1]]
+    computed, extrapolation = computed_steps(len(own), settings.computed_share), Extrapolation()
+    for place, (index, timestep) in enumerate(own):
+        if place in computed:
+            extrapolation.add(timestep, velocity := guided_velocity(index))
+        else:
+            velocity = extrapolation.at(timestep)
+        x = solver.step(index, x, velocity)
     return x
 
 

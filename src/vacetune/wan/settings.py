@@ -197,6 +197,7 @@ class SamplingConfig(Settings):
     solver: Literal["euler", "unipc"]
     control_scale: NonNegativeFloat
     loras: tuple[StackedLora, ...]
+    computed_share: Annotated[float, Field(gt=0, le=1)] = 1.0
 
     @property
     def passes_in_a_step(self) -> int:
@@ -204,8 +205,8 @@ class SamplingConfig(Settings):
 
     @property
     def passes(self) -> int:
-        """Of the denoiser, for one window."""
-        return self.steps * self.passes_in_a_step
+        """The denoiser's passes for one window. Two experts that each round their share down may take a step less."""
+        return max(1, int(self.steps * self.computed_share)) * self.passes_in_a_step
 
     def captions(self, clip_caption: str) -> tuple[str, str]:
         """The prompt and the negative prompt for a clip."""

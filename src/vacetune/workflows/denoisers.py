@@ -71,6 +71,8 @@ class Denoisers:
         denoiser = load_for_inference(files, self.storage, weights, sampling.strength)
         denoiser.folds_text = self.config.trainer.folds_text(self.storage.device.type)
         denoiser.use_kernels(self.kernels)
+        for block in denoiser.all_blocks:
+            block.compiled = self.config.trainer.compile
         denoiser.sequence_group = group = self.sequence_group
         denoiser.register_forward_pre_hook(lambda *_: group.agree_to_go_on())
         return denoiser

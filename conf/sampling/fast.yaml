@@ -1,0 +1,2 @@
+# Half of the passes, whatever the weights.
+computed_share: 0.5
