@@ -17,7 +17,7 @@ UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolut
 
 
 def _folder_or_hub_name(path: Path) -> Path:
-    is_a_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path.as_posix()) and not path.exists()
+    is_a_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", path.as_posix()) and not path.exists()
     return path if is_a_name else path.expanduser().absolute()
 
 
@@ -26,7 +26,7 @@ def _as_names(value: Any) -> Any:
     return value if value is None else [str(each) for each in (value if isinstance(value, list | tuple) else [value])]
 
 
-# A folder is made absolute. What stays relative is a name on the Hugging Face hub.
+# A folder is made absolute. What stays relative is a name on the Hugging Face hub, perhaps as NAME@REVISION.
 FolderOrHubName = Annotated[Path, AfterValidator(_folder_or_hub_name)]
 Names = Annotated[tuple[str, ...] | None, BeforeValidator(_as_names)]
 Probability = Annotated[float, Field(ge=0, le=1)]

@@ -77,6 +77,11 @@ def install(name, source):
     path.write_text(source)
 
 
+def install_flash_4():
+    install("flash_attn/cute/interface.py", FLASH_4)
+    install("flash_attn_4-4.0.dist-info/METADATA", "Name: flash-attn-4\nVersion: 4.0\n")
+
+
 @pytest.fixture
 def words(demo):
     return ["train", *demo, *QUICK, "model.dtype=bfloat16", "validation.control_gain=false", "hydra.run.dir=run"]
@@ -97,7 +102,7 @@ def test_a_kernel_that_we_chose_gives_way_and_one_that_was_asked_for_does_not(wo
 @pytest.mark.parametrize(("card", "kernel"), [("H100", "flash3"), ("4090", "flash")])
 def test_flash_3_is_used_where_the_card_suits_it(words, card, kernel):
     install("flash_attn_interface.py", FLASH_3)
-    install("flash_attn/cute/interface.py", FLASH_4)
+    install_flash_4()
     text = null_gpu.run(with_packages, words, card=card).text
     assert kernels_of_the_run() == [kernel] * 2 and "FA4" not in text
     assert (text.count("FA3 backward, deterministic True") > 10) == (card == "H100")
@@ -105,7 +110,7 @@ def test_flash_3_is_used_where_the_card_suits_it(words, card, kernel):
 
 @pytest.mark.long
 def test_a_resume_repeats_the_kernel_though_a_faster_one_is_now_there(words):
-    install("flash_attn/cute/interface.py", FLASH_4)
+    install_flash_4()
     null_gpu.run(with_packages, words)
     install("flash_attn_interface.py", FLASH_3)
     text = null_gpu.run(with_packages, [*words, "trainer.steps=3"]).text
@@ -113,6 +118,30 @@ def test_a_resume_repeats_the_kernel_though_a_faster_one_is_now_there(words):
 
 
 def test_a_kernel_with_no_backward_pass_still_serves_validation(words):
-    install("flash_attn/cute/interface.py", FLASH_4)
+    install_flash_4()
     text = null_gpu.run(with_packages, words, BROKEN=1).text
     assert "(no backward here), so training uses flash" in text and kernels_of_the_run() == ["flash", "flash4"]
+
+
+def first_candidate():
+    sys.path.insert(0, str(Path("packages").absolute()))
+    return job().candidates(True)[0]
+
+
+def test_the_cute_folder_of_flash_2_is_not_taken_for_flash_4():
+    install("flash_attn/cute/interface.py", FLASH_4)
+    assert null_gpu.run(first_candidate).result == "flash"
+    install_flash_4()
+    assert null_gpu.run(first_candidate).result == "flash4"
+
+
+def kernels_by_length(version):
+    torch.backends.cudnn.version = lambda: version
+    kernels = job(deterministic=False).kernels("cudnn", "cudnn")
+    chosen = [job(tokens=8256, deterministic=False).candidates(each)[0] for each in (True, False)]
+    return [*chosen, kernels.for_keys(8256), kernels.for_keys(8192)]
+
+
+def test_an_old_cudnn_trains_at_no_length_of_64_mod_128():
+    assert null_gpu.run(kernels_by_length, 92500).result == ["flash", "cudnn", "flash", "cudnn"]
+    assert null_gpu.run(kernels_by_length, 92600).result == ["cudnn"] * 4

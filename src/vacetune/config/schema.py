@@ -83,6 +83,8 @@ class RunConfig(Settings):
     def _sections_fit_together(self) -> Self:
         if self.trainer.sharding == "fsdp" and (self.memory.fp8 or self.memory.stream_blocks):
             raise ValueError("FSDP can't shard fp8 or streamed blocks. Use trainer.sharding=none, or turn those off.")
+        if problem := self.model.lora_problem(self.sampling.loras):
+            raise ValueError(problem)
         metric, validation = self.checkpoint.best_by or "val/loss", self.validation
         measured = validation.control_gain if "gain" in metric else validation.samples
         if not metric.startswith("val/loss") and not (validation.every and measured):

@@ -32,7 +32,7 @@ class DepthEstimator:
     @classmethod
     def at(cls, place: Path, output: str, device: str) -> "DepthEstimator":
         """`place` and `output` are `data.depth_model` and `data.depth_model_output`."""
-        folder = local_copy(place, "data.depth_model", "model", _FILES)
+        folder = local_copy(place, "data.depth_model", "model")
         for name in ("config.json", "preprocessor_config.json"):
             if not (folder / name).exists():
                 raise UserError(f"data.depth_model={place} has no {name}, so it is no transformers depth model.")

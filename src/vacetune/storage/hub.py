@@ -7,17 +7,29 @@ from vacetune.console import say
 from vacetune.errors import UserError
 
 
-def local_copy(place: Path, key: str, kind: str, patterns: Sequence[str] | None = None) -> Path:
-    """`place` is a `FolderOrHubName`, which the setting `key` gave. `kind` is `model` or `dataset`."""
+def local_copy(place: Path, key: str, kind: str) -> Path:
+    """The folder that a `FolderOrHubName` stands for, which is downloaded if need be.
+
+    `key` is the setting that gave it, and `kind` is `model` or `dataset`.
+    """
     if place.is_absolute():
         if not place.is_dir():
             raise UserError(f"{key}={place} is not a folder. Give a {kind}'s folder, or its name on Hugging Face.")
         return place
     from huggingface_hub import snapshot_download
 
+    name, _, revision = place.as_posix().partition("@")
+
+    def fetched(patterns: Sequence[str]) -> Path:
+        return Path(snapshot_download(name, repo_type=kind, revision=revision or None, allow_patterns=list(patterns)))
+
     say(f"Fetching {place} from Hugging Face, unless it is already cached")
     try:
-        return Path(snapshot_download(place.as_posix(), repo_type=kind, allow_patterns=list(patterns or ["*"])))
+        if kind != "model":
+            return fetched(["*"])
+        # Many models have their weights in both forms.
+        folder = fetched(["*.json", "*.safetensors"])
+        return folder if any(folder.glob("*.safetensors")) else fetched(["*.json", "*.bin"])
     except Exception as error:  # the hub client passes on the errors of whichever HTTP library it uses
         cause = str(error).strip().partition("\n")[0]
         raise UserError(

@@ -36,10 +36,16 @@ class Kernels:
     inference: Attention = "auto"  # for passes without gradients
     # The card's streaming multiprocessors if training uses FlashAttention 2's deterministic backward pass, or else 0.
     multiprocessors: int = 0
+    has_faulty_cudnn: bool = False  # then `flash` trains in its place wherever `cudnn_may_fail_at`
 
     @property
     def current(self) -> Attention:
         return self.training if torch.is_grad_enabled() else self.inference
+
+    def for_keys(self, keys: int) -> Attention:
+        """The kernel of this pass for that many keys. Buckets and dropped references give a run several lengths."""
+        is_unsafe = self.has_faulty_cudnn and torch.is_grad_enabled() and cudnn_may_fail_at(keys)
+        return "flash" if self.current == "cudnn" and is_unsafe else self.current
 
     def activate(self) -> None:
         """Put the right FlashAttention beneath torch's operator. That holds for the process, so each pass calls it."""
@@ -54,6 +60,11 @@ class Kernels:
             torch_attention.activate_flash_attention_impl(wanted)
 
 
+def cudnn_may_fail_at(keys: int) -> bool:
+    """Before 9.26, cuDNN's backward pass on Hopper can give NaN for that many keys, if logits are very negative."""
+    return keys % 128 == 64
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, kernels: Kernels, bias: Tensor | None = None) -> Tensor:
     """`q` and the result are B x queries x width, and `k` and `v` are B x keys x width."""
     if not q.numel():
@@ -61,7 +72,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, kernels: Kernels, bias: 
         return q + k.sum() + v.sum()
     q, k, v = (each.unflatten(-1, (heads, -1)) for each in (q, k, v))
     if not (kernels.multiprocessors and torch.is_grad_enabled() and q.shape[1] >= _FEWEST_QUERIES_TO_SPLIT):
-        return _attention(q, k, v, kernels.current, bias).flatten(2)
+        return _attention(q, k, v, kernels.for_keys(k.shape[1]), bias).flatten(2)
     attend_to_one = _in_head_groups if k.shape[1] >= _FEWEST_QUERIES_TO_SPLIT else _in_query_chunks
     if len(q) == 1:
         return attend_to_one(q, k, v, kernels).flatten(2)

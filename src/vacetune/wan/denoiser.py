@@ -5,7 +5,6 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from diffsynth.models.wan_video_dit import precompute_freqs_cis_3d, sinusoidal_embedding_1d
 from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional
@@ -18,6 +17,7 @@ from vacetune.wan.offload import Offload
 from vacetune.wan.operations import cast_like, linear
 from vacetune.wan.sequence_parallel import TokenSplit, token_split
 from vacetune.wan.settings import TEXT_TOKENS
+from vacetune.wan.stock import precompute_freqs_cis_3d, sinusoidal_embedding_1d
 
 
 class Patches(nn.Module):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.metadata import distributions
 from importlib.util import find_spec
 
 import torch
@@ -9,9 +10,10 @@ import torch
 from vacetune.console import say
 from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
-from vacetune.wan.attention import Kernels, attend
+from vacetune.wan.attention import Kernels, attend, cudnn_may_fail_at
 from vacetune.wan.settings import TEXT_TOKENS, Attention
 
+_FIRST_SOUND_CUDNN = 92600
 # Why cuDNN failed, with and without gradients. torch keeps the half-built graph, and a second try crashes the process.
 _cudnn_failures: dict[bool, str] = {}
 
@@ -34,20 +36,28 @@ class AttentionJob:
             return ["auto"]
         major = torch.cuda.get_device_capability(self.device)[0]
         is_half, is_plain = self.dtype != torch.float32, not self.has_text_bias
+        is_unsafe = self.deterministic or (self.has_faulty_cudnn and cudnn_may_fail_at(self.tokens))
         suits: dict[Attention, bool] = {
-            "flash3": major == 9 and is_half and is_plain and _is_installed("flash_attn_interface"),
-            "flash4": major in (9, 10) and is_half and is_plain and _is_installed("flash_attn.cute"),
+            "flash3": major == 9 and is_half and is_plain and bool(find_spec("flash_attn_interface")),
+            # By its distribution, because FlashAttention 2 ships a `flash_attn.cute` too.
+            "flash4": major in (9, 10) and is_half and is_plain and _has_distribution("flash-attn-4"),
             # Before Hopper, cuDNN is no quicker than FlashAttention 2.
-            "cudnn": major in (9, 10) and is_half and is_plain and not (with_gradients and self.deterministic),
+            "cudnn": major in (9, 10) and is_half and is_plain and not (with_gradients and is_unsafe),
             "flash": major >= 8 and is_half and is_plain,
             "efficient": True,
         }
         return [kernel for kernel, is_suited in suits.items() if is_suited]
 
+    @property
+    def has_faulty_cudnn(self) -> bool:
+        """Whether cuDNN's backward pass has the fault of `cudnn_may_fail_at` here."""
+        is_hopper = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device)[0] == 9
+        return is_hopper and (torch.backends.cudnn.version() or 0) < _FIRST_SOUND_CUDNN
+
     def kernels(self, training: Attention, inference: Attention) -> Kernels:
         needs_splitting = self.device.type == "cuda" and self.deterministic and training == "flash"
         multiprocessors = torch.cuda.get_device_properties(self.device).multi_processor_count if needs_splitting else 0
-        return Kernels(training, inference, multiprocessors)
+        return Kernels(training, inference, multiprocessors, self.has_faulty_cudnn)
 
     def inputs(self, keys: int) -> list[torch.Tensor]:
         """Seeded queries, keys and values of one sample."""
@@ -107,8 +117,5 @@ def choose_kernels(
     return job.kernels(training, inference)
 
 
-def _is_installed(module: str) -> bool:
-    try:
-        return find_spec(module) is not None
-    except ImportError:
-        return False
+def _has_distribution(name: str) -> bool:
+    return any(True for _ in distributions(name=name))

@@ -3,12 +3,12 @@
 from functools import cache
 
 import torch
-from diffsynth.diffusion.flow_match import FlowMatchScheduler
 from torch import Tensor
 
 from vacetune.wan.batch import Batch
 from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.settings import ModelConfig
+from vacetune.wan.stock import FlowMatchScheduler
 
 _CPU = torch.device("cpu")
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from diffsynth.configs import MODEL_CONFIGS
 
 from vacetune.randomness import seed_for
+from vacetune.wan.stock import MODEL_CONFIGS
 from vacetune.wan.weights import Weights, empty_module
 
 # DiffSynth's registry hash of each published part; the denoisers by their width.

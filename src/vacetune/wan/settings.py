@@ -1,6 +1,8 @@
 """The config sections that describe a model and how it runs. No torch here, so that a typo is named at once."""
 
 import re
+from collections.abc import Sequence
+from itertools import combinations
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -56,6 +58,12 @@ class ModelConfig(Settings):
         """The file that a path means for this denoiser. It differs between two experts."""
         return path
 
+    def lora_problem(self, loras: "Sequence[StackedLora]") -> str | None:
+        """Why these files of `sampling.loras` can't be what the user means for this model, if they can't."""
+        if paired := [lora.path for lora in loras if lora.is_paired]:
+            return f"sampling.loras has {paired[0]}, but {self.name} has no experts. Give the file's own name."
+        return None
+
     @property
     def local_folder(self) -> Path | None:
         """None for a model that comes from the hub."""
@@ -104,6 +112,16 @@ class TwoExperts(ModelConfig):
     def own_path(self, path: Path) -> Path:
         return Path(str(path).replace("{expert}", self.expert).replace("{EXPERT}", self.expert.upper()))
 
+    def lora_problem(self, loras: "Sequence[StackedLora]") -> str | None:
+        shared = {str(lora.path) for lora in loras if not lora.is_paired}
+        for one, other in combinations(sorted(shared), 2):
+            if _expert_named(one) and _expert_named(other) and _expert_named(one) != _expert_named(other):
+                return (
+                    f"sampling.loras would add both {one} and {other} to both experts. Give the pair as one path, "
+                    "with {expert} in place of high or low, or {EXPERT} in place of HIGH or LOW."
+                )
+        return None
+
     @property
     def denoiser_folder(self) -> str:
         return f"{self.expert}_noise_model"
@@ -115,6 +133,11 @@ class TwoExperts(ModelConfig):
     @property
     def experts(self) -> tuple[ModelConfig, ...]:
         return self.replace(expert="high"), self.replace(expert="low")
+
+
+def _expert_named(path: str) -> str | None:
+    """The last `high` or `low` that is a word of the path."""
+    return ([None, *re.findall(r"(?<![a-z])(high|low)(?=noise|[^a-z])", path.lower())])[-1]
 
 
 class AdapterConfig(Settings):
@@ -174,6 +197,11 @@ class StackedLora(Settings):
 
     path: UserPath
     strength: FiniteFloat = 1.0
+
+    @property
+    def is_paired(self) -> bool:
+        """Whether the path stands for two files, one for each expert."""
+        return "{expert}" in str(self.path).lower()
 
     @model_validator(mode="before")
     @classmethod

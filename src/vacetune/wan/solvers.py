@@ -5,10 +5,10 @@ from typing import Protocol
 
 import numpy as np
 import torch
-from diffsynth.diffusion.flow_match import FlowMatchScheduler
 from torch import Tensor
 
 from vacetune.wan.settings import SamplingConfig
+from vacetune.wan.stock import FlowMatchScheduler
 
 
 class Solver(Protocol):

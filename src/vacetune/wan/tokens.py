@@ -14,7 +14,7 @@ BYTES_IN_A_TOKEN = 4
 
 def load_tokenizer(file: Path) -> Callable[[str], list[int]]:
     """Gives the ids of a caption as Wan cleans it, cut to the model's limit, with the closing token and no padding."""
-    from diffsynth.models.wan_video_text_encoder import HuggingfaceTokenizer, basic_clean, whitespace_clean
+    from vacetune.wan.stock import HuggingfaceTokenizer, basic_clean, whitespace_clean
 
     if file.suffix == ".model":
         converted = HuggingfaceTokenizer(str(file.parent), seq_len=TEXT_TOKENS, clean="whitespace")

@@ -11,9 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from diffsynth.configs import MODEL_CONFIGS
-from diffsynth.core.loader.file import convert_keys_dict_to_single_str
-from diffsynth.core.vram.initialization import skip_model_initialization
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
@@ -21,6 +18,7 @@ from vacetune.errors import UserError
 from vacetune.storage.files import read_json
 from vacetune.wan.checkpoint_keys import published_key
 from vacetune.wan.folder import ARCHITECTURES, ModelFolder
+from vacetune.wan.stock import MODEL_CONFIGS, convert_keys_dict_to_single_str, skip_model_initialization
 
 # A model folder can describe its sizes, but it can't name code to run.
 _CLASSES = {

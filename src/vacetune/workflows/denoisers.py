@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from vacetune.config.schema import RunConfig
-from vacetune.console import say
+from vacetune.console import say, warn
 from vacetune.distributed.ranks import Ranks
 from vacetune.training.model_setup import attention_job
 from vacetune.wan.attention import Kernels
@@ -53,6 +53,9 @@ class Denoisers:
         storage, files = vae.storage, denoiser_files(folder, config.model)
         for expert in config.model.experts:
             StackedWeights(files, config.sampling.loras, expert)  # refused now, and not after the encoding
+        for lora in config.sampling.loras if len(config.model.experts) > 1 else ():
+            if not lora.is_paired:
+                warn(f"{lora.path} is added to both experts. For a pair, write {{expert}} in place of high or low.")
         empty, count, budget = empty_denoiser(files), len(config.model.experts), card_budget(ranks.device)
         footprint = Footprint(empty, storage, config.memory, tokens, sequence_parallel=ranks.sequence_group.world_size)
         passing = max(footprint.inference_bytes, other_bytes, _LEAST_ROOM_FOR_THE_VAE)
