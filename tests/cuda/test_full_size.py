@@ -4,6 +4,7 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 
+from benchmarks import traffic
 from benchmarks.memory import CASES, on_the_null_gpu
 from benchmarks.models import Models, our_state
 from benchmarks.step import parse_shape
@@ -58,3 +59,10 @@ def test_every_attention_of_a_whole_step_fills_its_waves(card):
     text = null_gpu.run(one_step, "14b" if card == "H100" else "1.3b", card=card, NULL_TRACE="flash_bwd_dq").text
     fills = null_gpu.wave_fills(text.partition("The step starts.")[2], card)
     assert len(fills) >= 2 * 44 and min(fills) >= 0.9
+
+
+def test_a_step_moves_about_a_third_of_diffsynths_bytes_even_when_it_recomputes_as_much():
+    stock, ours = (
+        null_gpu.run(traffic.count, name, "81x480x832", {"recompute": "full"}).result for name in ("stock", "vacetune")
+    )
+    assert sum(ours["bytes"].values()) < 0.35 * sum(stock["bytes"].values()) and ours["launches"] < stock["launches"] / 2

@@ -94,6 +94,9 @@ PATHS = {
     "streamed and offloaded, whole branch": {"recompute": "selective", "stream": True, "offload": True, "full": True},
     "Wan's precision": {"wan": True},
     "Wan's precision, whole branch": {"wan": True, "full": True, "recompute": "selective"},
+    "fused": {"fused": True},
+    "fused, whole branch, Wan's precision": {"fused": True, "full": True, "wan": True, "recompute": "selective"},
+    "fused and streamed": {"fused": True, "recompute": "selective", "stream": True, "offload": True},
     "math attention": {"kernels": Kernels("math")},
 }
 

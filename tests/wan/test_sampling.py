@@ -5,7 +5,9 @@ import pytest
 import torch
 from diffusers import UniPCMultistepScheduler
 
+import vacetune
 from tests.support import mini
+from tests.support.media import noise
 from tests.support.stock import pipeline_arguments, stock_denoiser, stock_pipeline
 from vacetune.config import load_config
 from vacetune.wan import block
@@ -100,3 +102,15 @@ def test_what_follows_from_the_text_or_the_context_alone_is_computed_once(monkey
         uses[each] for each in (first.self_attn.k, first.cross_attn.k, first.cross_attn.v, denoiser.text_embedding)
     ] == [10, 2, 2, 2]
     assert uses[first.before_proj] == uses[denoiser.vace_patch_embedding] == 1
+
+
+@pytest.mark.long
+def test_compiled_sampling_gives_the_same_video_and_compiles_once_for_all_prompts(continuing):
+    layers, counts = {name: noise(9, 64, 96, below=8) for name in ("depth", "seg")}, torch._dynamo.utils.counters
+    layers["normal"], words = noise(9, 64, 96, 3), [continuing, "sampling.guidance=2"]
+    model, before = vacetune.load(*words, "trainer.compile=true"), counts["stats"]["unique_graphs"]
+    video = model.generate(layers, "A robot.")
+    assert counts["stats"]["unique_graphs"] > before
+    assert np.abs(video.astype(int) - vacetune.load(*words).generate(layers, "A robot.")).mean() < 0.1
+    with torch.compiler.set_stance("fail_on_recompile"):
+        model.generate(layers, "A much longer prompt than the first.")

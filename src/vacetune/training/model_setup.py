@@ -150,6 +150,8 @@ def load_state(
     denoiser.use_kernels(layout.kernels)
     for block, mode in zip(denoiser.all_blocks, layout.recomputation.modes(len(denoiser.all_blocks)), strict=True):
         block.recompute, block.compiled = mode, config.trainer.compile
+        # The compiler fuses for itself, and a CPU is bound by its matrix products.
+        block.fused = ranks.device.type == "cuda" and not config.trainer.compile
     return TrainState(denoiser, config.optim, ranks, config.ema)
 
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from vacetune.wan.attention import Kernels, attend
 from vacetune.wan.constants import Constants, once
-from vacetune.wan.operations import cast_like, layer_norm, linear, rms_norm, rotate
+from vacetune.wan.operations import cast_like, layer_norm, linear, modulated_norm, rms_norm, rotate
 from vacetune.wan.sequence_parallel import TokenSplit
 
 # selective: compute the block again in the backward pass, all but its self-attention.
@@ -37,13 +37,9 @@ class Block(nn.Module):
         self.recompute: Recompute = "none"
         self.kernels = Kernels()
         self.compiled = False
+        self.fused = False  # whether training takes the forms that move fewer bytes, and round differently
 
-    def forward(self, x: Tensor, main: Tensor | None, *shared: Any) -> tuple[Tensor, ...]:
-        if not torch.is_grad_enabled():
-            return self.compute(x, main, *shared)
-        return (_compiled() if self.compiled else _run)(self, x, main, *shared)
-
-    def compute(
+    def forward(
         self,
         x: Tensor,
         main: Tensor | None,
@@ -59,27 +55,59 @@ class Block(nn.Module):
 
         Only the first VACE block gets `main`, the base model's own tokens. `text` is B x 512 x width, or shorter with a
         `text_bias`. `time` is B x 6 x width, and `rope` is as `rotate` takes it. The tokens are this rank's of `split`.
+        Sampling gives the two caches, which keep what follows from the text or the context alone.
         """
-        dtype = text.dtype  # of the matrix products; the residual stream `x` may be wider
+        if torch.is_grad_enabled():
+            return (_compiled(_run) if self.compiled else _run)(self, x, main, text, text_bias, time, rope, split)
+        # The caches are read out here, because the compiler can't trace them.
         if main is not None:
-            x = once(of_context, self, partial(linear, self.before_proj, x.to(dtype))) + main
+            x = once(of_context, self, lambda: linear(self.before_proj, x.to(text.dtype))) + main
+        keys_and_values = once(of_text, self, partial(self._keys_and_values, text))
+        compute = _compiled(_compute) if self.compiled and of_text else _compute
+        return compute(self, x, None, text, text_bias, time, rope, split, keys_and_values)
+
+    def _keys_and_values(self, text: Tensor) -> tuple[Tensor, Tensor]:
+        cross = self.cross_attn
+        return rms_norm(cross.norm_k, linear(cross.k, text)), linear(cross.v, text)
+
+    def compute(
+        self,
+        x: Tensor,
+        main: Tensor | None,
+        text: Tensor,
+        text_bias: Tensor | None,
+        time: Tensor,
+        rope: Tensor,
+        split: TokenSplit,
+        keys_and_values: tuple[Tensor, Tensor] | None = None,
+    ) -> tuple[Tensor, ...]:
+        """The arithmetic of `forward`. `keys_and_values` are those of the text, if they are already known."""
+        dtype = text.dtype  # of the matrix products; the residual stream `x` may be wider
+        fused = self.fused and torch.is_grad_enabled()
+        project = partial(linear, fused=True) if fused else linear
+        if main is not None:
+            x = project(self.before_proj, x.to(dtype)) + main
         shift1, scale1, gate1, shift2, scale2, gate2 = (cast_like(self.modulation, x) + time).chunk(6, dim=1)
 
-        own, h = self.self_attn, torch.addcmul(shift1, layer_norm(self.norm1, x), 1 + scale1).to(dtype)
+        own, h = self.self_attn, modulated_norm(self.norm1, x, shift1, scale1, fused).to(dtype)
         q, k = (
-            rotate(rms_norm(own.norm_q, linear(own.q, h)), rope),
-            rotate(rms_norm(own.norm_k, linear(own.k, h)), rope),
+            rotate(rms_norm(own.norm_q, project(own.q, h)), rope),
+            rotate(rms_norm(own.norm_k, project(own.k, h)), rope),
         )
-        x = torch.addcmul(x, gate1, linear(own.o, split.attend(q, k, linear(own.v, h), own.num_heads, self.kernels)))
+        x = torch.addcmul(x, gate1, project(own.o, split.attend(q, k, project(own.v, h), own.num_heads, self.kernels)))
 
         cross, h = self.cross_attn, layer_norm(self.norm3, x).to(dtype)
-        q = rms_norm(cross.norm_q, linear(cross.q, h))
-        k, v = once(of_text, self, lambda: (rms_norm(cross.norm_k, linear(cross.k, text)), linear(cross.v, text)))
-        x = x + linear(cross.o, attend(q, k, v, cross.num_heads, self.kernels, text_bias))
+        q = rms_norm(cross.norm_q, project(cross.q, h))
+        k, v = keys_and_values or self._keys_and_values(text)
+        x = x + project(cross.o, attend(q, k, v, cross.num_heads, self.kernels, text_bias))
 
-        h = torch.addcmul(shift2, layer_norm(self.norm2, x), 1 + scale2).to(dtype)
-        x = torch.addcmul(x, gate2, linear(self.ffn[2], functional.gelu(linear(self.ffn[0], h), approximate="tanh")))
-        return (x, linear(self.after_proj, x.to(dtype))) if hasattr(self, "after_proj") else (x,)
+        h = modulated_norm(self.norm2, x, shift2, scale2, fused).to(dtype)
+        x = torch.addcmul(x, gate2, project(self.ffn[2], functional.gelu(project(self.ffn[0], h), approximate="tanh")))
+        return (x, project(self.after_proj, x.to(dtype))) if hasattr(self, "after_proj") else (x,)
+
+
+def _compute(block: Block, *inputs: Any) -> tuple[Tensor, ...]:
+    return block.compute(*inputs)
 
 
 def _keep_self_attention(context: Any, operation: Any, *inputs: Any, **options: Any) -> CheckpointPolicy:
@@ -99,7 +127,7 @@ def _run(block: Block, *inputs: Any) -> tuple[Tensor, ...]:
 
 
 @cache
-def _compiled() -> Callable[..., tuple[Tensor, ...]]:
+def _compiled(run: Callable[..., tuple[Tensor, ...]]) -> Callable[..., tuple[Tensor, ...]]:
     # Blocks share their graphs: a few for each bucket. Past the usual limit of 8, torch would stop compiling.
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
-    return torch.compile(_run, dynamic=False, fullgraph=True)
+    return torch.compile(run, dynamic=False, fullgraph=True)

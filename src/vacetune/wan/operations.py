@@ -16,18 +16,57 @@ def cast_like(weight: Tensor, x: Tensor) -> Tensor:
     return weight.to(x.dtype)
 
 
-def linear(layer: Any, x: Tensor) -> Tensor:
-    """An `nn.Linear`, or peft's LoRA layer around one. peft's own forward would copy every input to fp32."""
+def linear(layer: Any, x: Tensor, fused: bool = False) -> Tensor:
+    """An `nn.Linear`, or peft's LoRA layer around one. peft's own forward would copy every input to fp32.
+
+    `fused` gives a LoRA layer a backward pass that moves fewer bytes.
+    """
     base = getattr(layer, "base_layer", layer)
     weight = cast_like(base.weight, x)
     if hasattr(base, "weight_scale"):
         weight = weight * cast_like(base.weight_scale, x)
-    rows = x.flatten(0, -2)
-    out = functional.linear(rows, weight, cast_like(base.bias, x))
-    if base is not layer:
-        down = functional.linear(rows, cast_like(layer.lora_A["default"].weight, x))
-        out.addmm_(down, cast_like(layer.lora_B["default"].weight, x).T, alpha=layer.scaling["default"])
-    return out.unflatten(0, x.shape[:-1])
+    rows, bias = x.flatten(0, -2), cast_like(base.bias, x)
+    if base is layer:
+        return functional.linear(rows, weight, bias).unflatten(0, x.shape[:-1])
+    down, up = (cast_like(each["default"].weight, x) for each in (layer.lora_A, layer.lora_B))
+    inputs = rows, weight, bias, down, up, layer.scaling["default"]
+    return (_FusedLora.apply(*inputs) if fused else _lora(*inputs)[0]).unflatten(0, x.shape[:-1])
+
+
+def _lora(rows: Tensor, weight: Tensor, bias: Tensor, down: Tensor, up: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """The layer's output, and the narrow product between its two LoRA matrices."""
+    out, narrow = functional.linear(rows, weight, bias), functional.linear(rows, down)
+    return out.addmm_(narrow, up.T, alpha=scale), narrow
+
+
+class _FusedLora(torch.autograd.Function):
+    """Sums the input's two gradients within a matrix product, where autograd would write both and then add them."""
+
+    @staticmethod
+    def forward(
+        context: Any, rows: Tensor, weight: Tensor, bias: Tensor, down: Tensor, up: Tensor, scale: float
+    ) -> Tensor:
+        out, narrow = _lora(rows, weight, bias, down, up, scale)
+        context.save_for_backward(rows, weight, down, up, narrow)
+        context.scale = scale
+        return out
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weight, down, up, narrow = context.saved_tensors
+        of_narrow = (gradient @ up).mul_(context.scale)
+        of_rows = (gradient @ weight).addmm_(of_narrow, down) if context.needs_input_grad[0] else None
+        return of_rows, None, None, of_narrow.T @ rows, (gradient.T @ narrow).mul_(context.scale), None
+
+
+def modulated_norm(norm: Any, x: Tensor, shift: Tensor, scale: Tensor, fused: bool = False) -> Tensor:
+    """A layer norm without weights, times `1 + scale`, plus `shift`. Those two are B x 1 x width.
+
+    With `fused`, a single sample's modulation serves as the norm's own weight and bias, which saves a pass each way.
+    """
+    if fused and len(x) == 1:
+        return functional.layer_norm(x, x.shape[-1:], 1 + scale.flatten(), shift.flatten(), norm.eps)
+    return torch.addcmul(shift, layer_norm(norm, x), 1 + scale)
 
 
 def rms_norm(norm: Any, x: Tensor) -> Tensor:
