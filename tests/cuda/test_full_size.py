@@ -65,4 +65,6 @@ def test_a_step_moves_about_a_third_of_diffsynths_bytes_even_when_it_recomputes_
     stock, ours = (
         null_gpu.run(traffic.count, name, "81x480x832", {"recompute": "full"}).result for name in ("stock", "vacetune")
     )
-    assert sum(ours["bytes"].values()) < 0.35 * sum(stock["bytes"].values()) and ours["launches"] < stock["launches"] / 2
+    assert (
+        sum(ours["bytes"].values()) < 0.35 * sum(stock["bytes"].values()) and ours["launches"] < stock["launches"] / 2
+    )

@@ -16,13 +16,17 @@ class Command(NamedTuple):
     is_inference: bool = False  # it shows a stored run's adapter data, which may be new
 
 
+RENDER_ARGUMENTS = ("run", "looks", "format", "partner", "clips", "all_clips", "out")
 COMMANDS = {
     "train": Command(
         "Check the data, fill the cache, finetune", "model=vace_1_3b data=bundles data.root=DIR", (), ("resume",)
     ),
     "check": Command("Decode a dataset and list every fault", "data=bundles data.root=DIR"),
     "preflight": Command(
-        "Say whether a run will work, and its time, memory and disk", "model=vace_1_3b data=bundles data.root=DIR"
+        "Foretell a run's time, memory and disk, or with looks= a render's",
+        "model=vace_1_3b data=bundles data.root=DIR",
+        (),
+        RENDER_ARGUMENTS,
     ),
     "plates": Command(
         "Write what the model would be given", "data=bundles data.root=DIR augment=none", (), ("variant",)
@@ -44,8 +48,8 @@ COMMANDS = {
     "render": Command(
         "Generate every frame of every clip, in each look",
         "run=DIR data=bundles data.root=DIR looks=looks.yaml out=DIR",
-        ("run", "out"),
-        ("looks", "format", "partner", "clips", "all_clips"),
+        ("out",),
+        RENDER_ARGUMENTS[:-1],
         is_inference=True,
     ),
     "evaluate": Command(
@@ -79,7 +83,7 @@ def require_arguments(name: str, typed: set[str]) -> None:
         meant = {
             "run": "resume",
             "resume": "run",
-            "caption": "sampling.prompt" if "run" in command.needs else "data.caption",
+            "caption": "sampling.prompt" if "run" in command.needs or name == "render" else "data.caption",
         }
         instead = meant.get(strays[0], "hydra.run.dir" if strays[0] == "out" else None)
         raise UserError(f"`{name}` takes no {strays[0]}=. " + (f"Did you mean {instead}=?" if instead else example))

@@ -8,7 +8,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from vacetune.cli.catalogue import COMMANDS
+from vacetune.cli.catalogue import COMMANDS, RENDER_ARGUMENTS
 from vacetune.config.arguments import Arguments
 from vacetune.config.loading import load_arguments, load_config
 from vacetune.config.overrides import GROUPS, key_of
@@ -29,16 +29,28 @@ class Job:
     typed: frozenset[str]  # the keys on the command line
     choices: Mapping[str, str]  # the option of each config group
     sweep: str | None  # the name of the sweep's folder
+    is_inference: bool  # it generates videos, or foretells a job that does
+    started: float  # by `time.monotonic`, before the command's code was imported
 
     @classmethod
-    def from_hydra(cls, command: str, composed: DictConfig, overrides: list[str]) -> "Job":
+    def from_hydra(cls, command: str, composed: DictConfig, overrides: list[str], started: float) -> "Job":
         context, typed = HydraConfig.get(), frozenset(map(key_of, overrides))
-        config = load_config(*overrides, for_inference=COMMANDS[command].is_inference, composed=composed)
+        is_inference = COMMANDS[command].is_inference or bool(typed & set(RENDER_ARGUMENTS) and command == "preflight")
+        config = load_config(*overrides, for_inference=is_inference, composed=composed)
         choices = {group: option for group, option in context.runtime.choices.items() if group in GROUPS and option}
         if run_folder := stored_run(overrides):
             choices = run_folder.read_record().choices | {group: choices[group] for group in choices if group in typed}
         sweep = Path(context.sweep.dir).absolute().name if context.mode == RunMode.MULTIRUN else None
-        return cls(config, load_arguments(composed), Path(context.runtime.output_dir), typed, choices, sweep)
+        return cls(
+            config,
+            load_arguments(composed),
+            Path(context.runtime.output_dir),
+            typed,
+            choices,
+            sweep,
+            is_inference,
+            started,
+        )
 
     @property
     def run_path(self) -> Path:

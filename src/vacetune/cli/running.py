@@ -5,6 +5,7 @@ import os
 import shlex
 import shutil
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -32,6 +33,7 @@ _BOOKKEEPING = {".hydra", ".lock"}
 
 def run_job(command: str, composed: DictConfig, added: set[str]) -> float | None:
     """Returns what a sweeper minimises. `added` are the keys of the overrides that the user didn't type."""
+    started = time.monotonic()
     from vacetune.cli.job import Job
     from vacetune.runs.folder import RunFolder
 
@@ -43,7 +45,9 @@ def run_job(command: str, composed: DictConfig, added: set[str]) -> float | None
 
     def run() -> float | None:
         with endings.in_force():
-            return import_module(f"vacetune.cli.commands.{command}").run(Job.from_hydra(command, composed, typed))
+            return import_module(f"vacetune.cli.commands.{command}").run(
+                Job.from_hydra(command, composed, typed, started)
+            )
 
     if in_sweep and submitit_job.is_launcher(context.launcher):
         return _run_submitted(run, folder)

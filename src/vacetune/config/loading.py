@@ -42,7 +42,7 @@ def load_config(*overrides: str, for_inference: bool = False, composed: DictConf
         warn(
             "sampling=distilled is for a step-distilled LoRA, and gives a blur without one. Add sampling.loras=[FILE]."
         )
-    return adapted_for_inference(config, record, set(map(key_of, overrides))) if record and for_inference else config
+    return adapted_for_inference(config, record, set(map(key_of, overrides))) if for_inference else config
 
 
 def load_arguments(composed: DictConfig) -> Arguments:

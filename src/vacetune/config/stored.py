@@ -81,12 +81,16 @@ def _keys_to_take(choices: Mapping[str, str], overrides: Sequence[str]) -> Itera
             yield key
 
 
-def adapted_for_inference(config: "RunConfig", record: "RunRecord", typed: Collection[str]) -> "RunConfig":
+def adapted_for_inference(config: "RunConfig", record: "RunRecord | None", typed: Collection[str]) -> "RunConfig":
     """New data is read as the run's own was, and `seed` seeds the samples, except where `typed` keys say otherwise."""
     from vacetune.data.control import Given
     from vacetune.data.sources.base import KEYS_OF_PREPROCESSING
     from vacetune.data.sources.pairs import Pairs
 
+    if "seed" in typed and "sampling.seed" not in typed:
+        config = config.replace(sampling=config.sampling.replace(seed=config.seed))
+    if record is None:
+        return config
     trained = {key: record.config["data"][key] for key in KEYS_OF_PREPROCESSING if key in record.config["data"]}
     data = {key: value for key, value in trained.items() if f"data.{key}" not in typed}
     if data.get("depth_model"):
@@ -97,8 +101,6 @@ def adapted_for_inference(config: "RunConfig", record: "RunRecord", typed: Colle
     if "trainer.sequence_parallel" not in typed:
         # Without gradients a sample needs far less memory, and each rank is quicker with clips of its own.
         changes["trainer"] = config.trainer.replace(sequence_parallel=1)
-    if "seed" in typed and "sampling.seed" not in typed:
-        changes["sampling"] = config.sampling.replace(seed=config.seed)
     if "control" not in typed and not config.data.can_supply(config.control) and config.data.can_supply(Given):
         say(f"Each vace_video is used as it is, so it must already be the {config.control.name} control of `plates`.")
         changes["control"] = Given()

@@ -44,11 +44,16 @@ def shortfalls(needs: Sequence[DiskNeed]) -> Iterator[str]:
             )
 
 
+def download_need(downloads: Mapping[str, Weights]) -> DiskNeed:
+    """What those parts of a model take in the hub's cache."""
+    size = sum(_DOWNLOAD_BYTES_FOR_A_WEIGHT[part] * weights.count for part, weights in downloads.items())
+    return DiskNeed("weights", "HF_HOME", Path(HF_HUB_CACHE), size)
+
+
 def disk_needs(
     config: RunConfig, run_dir: Path, downloads: Mapping[str, Weights], recipes: Sequence[Recipe], footprint: Footprint
 ) -> list[DiskNeed]:
     """`downloads` are the parts of the model that are not on the disk yet, and `recipes` those that will be cached."""
-    download = sum(_DOWNLOAD_BYTES_FOR_A_WEIGHT[part] * weights.count for part, weights in downloads.items())
     cache = sum(entry_bytes(recipe, footprint.storage.dtype.itemsize) for recipe in recipes)
     cached = sum(path.stat().st_size for path in config.cache.dir.glob("entries/*/*.safetensors"))
     # A new checkpoint is written before an old one goes.
@@ -56,7 +61,7 @@ def disk_needs(
     saved = -(-config.trainer.steps // saving.every) if saving.every else 1
     checkpoints = min(saved, saving.keep + 1) + bool(saving.best_by and config.validation.every)
     return [
-        DiskNeed("weights", "HF_HOME", Path(HF_HUB_CACHE), download),
+        download_need(downloads),
         DiskNeed("cache", "cache.dir", config.cache.dir, cache, cached),
         DiskNeed("checkpoints", "hydra.run.dir", run_dir, (copies * checkpoints + 1) * footprint.trainable_bytes),
     ]

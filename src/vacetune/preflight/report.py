@@ -27,6 +27,8 @@ class Report(BaseModel):
     failures: list[str] = []
     step_seconds: float | None = None
     hours: float | None = None
+    windows: int | None = None  # of all the videos of a render
+    gpu_hours: float | None = None  # its hours times the ranks
     peak_memory_gb: float | None = None  # on one rank's device
     disk_gb: float | None = None
     timed_on: str | None = None  # the shape of the timed samples
@@ -47,8 +49,12 @@ class Report(BaseModel):
     def describe(self) -> None:
         rows = []
         if self.step_seconds is not None and self.hours is not None:
-            phases = ", ".join(f"{name} {_duration(hours)}" for name, hours in self.hours_by_phase.items())
-            rows += [("Step", f"{self.step_seconds:.3g} s"), ("Run", f"{_duration(self.hours)} ({phases})")]
+            phases = ", ".join(f"{name} {duration(hours)}" for name, hours in self.hours_by_phase.items())
+            rows += [("Step", f"{self.step_seconds:.3g} s"), ("Run", f"{duration(self.hours)} ({phases})")]
+        if self.windows is not None:
+            rows.append(("Windows", f"{self.windows:,}"))
+        if self.gpu_hours is not None and self.hours is not None:
+            rows.append(("Render", f"{duration(self.hours)}, which is {self.gpu_hours:.3g} GPU-hours"))
         if self.peak_memory_gb is not None:
             rows.append(("Memory", f"{self.peak_memory_gb:.3g} GB on each rank"))
         if self.disk_gb is not None:
@@ -65,7 +71,9 @@ class Report(BaseModel):
         if rows:
             console.table(["", ""], rows)
         if self.scaled:
-            console.say(f"A full-size step would take too long here, so the times are scaled up from {self.timed_on}.")
+            console.say(
+                f"Work of the full size would take too long here, so the times are scaled up from {self.timed_on}."
+            )
         for each in sorted(self.alternatives, key=lambda each: -(each.speed or 0)):
             if each.speed and each.speed > WORTH_SUGGESTING:
                 console.say(f"Faster, by about {each.speed - 1:.0%}: {each.overrides}")
@@ -76,5 +84,5 @@ class Report(BaseModel):
         console.say("The run would fail." if self.failures else "The run can start.", "bold")
 
 
-def _duration(hours: float) -> str:
+def duration(hours: float) -> str:
     return str(timedelta(seconds=round(3600 * hours))) if hours < 1 else f"{hours:.1f} h"

@@ -79,7 +79,7 @@ class Renderer:
         `plates` overlap as the settings say. `controls` keeps their latents for other looks of the same footage.
         `on_pass` is called after each pass of the denoiser.
         """
-        prompts, references = self._prompts(appearance.prompt), self.vae.encode_references(appearance.references)
+        prompts, references = self.prompts(appearance.prompt), self.vae.encode_references(appearance.references)
         given = None if appearance.first_frame is None else appearance.first_frame[None]
         anchors: list[ColourAnchor] = []
         for number, plain in enumerate(plates):
@@ -98,7 +98,7 @@ class Renderer:
             given = window.last_frames(overlap) if overlap else None
             yield window
 
-    def _prompts(self, prompt: str) -> Prompts:
+    def prompts(self, prompt: str) -> Prompts:
         (text, of_text), (negative, of_negative) = self._text(prompt), self._text(self.sampling.negative_prompt)
         return Prompts(text, negative, (of_text, of_negative))
 

@@ -22,6 +22,10 @@ class Destination(Protocol):
         """What must be the same when the job goes on."""
         ...
 
+    def within(self, root: Path) -> "Destination":
+        """The same form of output in another folder."""
+        ...
+
     def intact(self, rows: Sequence[ManifestRow]) -> list[ManifestRow]:
         """Those of the manifest's rows whose videos are still there and whole."""
         ...
@@ -47,6 +51,9 @@ class VideoFiles:
 
     def identity(self) -> dict[str, Any]:
         return {"format": "mp4"}
+
+    def within(self, root: Path) -> "VideoFiles":
+        return VideoFiles(root)
 
     def intact(self, rows: Sequence[ManifestRow]) -> list[ManifestRow]:
         return [row for row in rows if has_size(self.root / row.path, row.bytes)]

@@ -4,9 +4,15 @@ import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from vacetune.data.lerobot.statistics import histogram_of
+from vacetune.data.media.video import read_frames
+from vacetune.storage.memo import Memo
 from vacetune.console import say
 from vacetune.data.lerobot.selection import Selection
 from vacetune.data.lerobot.writing import write_dataset
@@ -31,6 +37,9 @@ class LeRobotDatasets:
         selection = self.selection
         episodes = f"{len(selection.episodes)} ({digest([each.episode_index for each in selection.episodes])[:12]})"
         return {"format": "lerobot", "episodes": episodes, "cameras": selection.rendered}
+
+    def within(self, root: Path) -> "LeRobotDatasets":
+        return LeRobotDatasets(root, self.selection)
 
     def intact(self, rows: Sequence[ManifestRow]) -> list[ManifestRow]:
         """A finished dataset that has lost a video is incomplete, so it goes back into hiding."""
@@ -57,6 +66,7 @@ class LeRobotDatasets:
 
     def described(self, look: str, output: Output) -> dict[str, Any]:
         number, camera = self.selection.number_of(output.clip.episode), str(output.clip.camera)
+        self._histogram(look, number, camera)  # now, so that the device doesn't wait for it at the job's end
         return {
             "path": f"{look}/{self.selection.picture_path(number, camera)}",
             "bytes": self._file(look, number, camera).stat().st_size,
@@ -66,15 +76,18 @@ class LeRobotDatasets:
 
     def finish(self, look: str) -> None:
         if not (self.root / look).exists():
-            write_dataset(
-                self.selection, self._unfinished(look), lambda number, camera: self._file(look, number, camera)
-            )
+            write_dataset(self.selection, self._unfinished(look), partial(self._file, look), partial(self._histogram, look))
             self._unfinished(look).rename(self.root / look)
             flush(self.root)
         shutil.rmtree(self._unfinished(f".images-{look}"), ignore_errors=True)
         with suppress(OSError):  # other looks may be in it
             self._unfinished(look).parent.rmdir()
         say(f"Dataset: {self.root / look}")
+
+    def _histogram(self, look: str, number: int, camera: str) -> np.ndarray:
+        video, frames = self._file(look, number, camera), range(self.selection.episodes[number].length)
+        memo = Memo(self._unfinished(f".images-{look}"))
+        return np.array(memo.recall("histogram", [video], lambda: histogram_of(read_frames(video, frames)).tolist()))
 
     def _unfinished(self, name: str) -> Path:
         return self.root / ".unfinished" / name

@@ -18,6 +18,7 @@ from vacetune.wan.memory import GB, Footprint, card_budget
 from vacetune.wan.settings import ModelConfig
 from vacetune.wan.stacked_loras import StackedWeights
 from vacetune.wan.storage import WeightStorage
+from vacetune.wan.weights import Weights
 from vacetune.workflows.trained_run import TrainedExperts
 
 # The VAE's smallest tiles take about this much.
@@ -29,18 +30,19 @@ class Denoisers:
     """The experts of a model with their adapters, laid out to fit the device. None is loaded before it is used."""
 
     config: RunConfig
-    experts: TrainedExperts
-    folder: ModelFolder
+    experts: TrainedExperts | None
+    base: ModelFolder | Weights  # the base model's files, or weights that stand in for each expert's
     storage: WeightStorage
     kernels: Kernels
     sequence_group: Ranks
+    footprint: Footprint  # of one expert
 
     @classmethod
     def fitted(
         cls,
         config: RunConfig,
-        experts: TrainedExperts,
-        folder: ModelFolder,
+        experts: TrainedExperts | None,
+        base: ModelFolder | Weights,
         vae: VideoEncoder,
         ranks: Ranks,
         tokens: int,
@@ -50,7 +52,7 @@ class Denoisers:
 
         `tokens` are those of the largest video. `other_bytes` is what else may run between two passes.
         """
-        storage, files = vae.storage, denoiser_files(folder, config.model)
+        storage, files = vae.storage, _weights_of(base, config.model)
         for expert in config.model.experts:
             StackedWeights(files, config.sampling.loras, expert)  # refused now, and not after the encoding
         for lora in config.sampling.loras if len(config.model.experts) > 1 else ():
@@ -65,12 +67,15 @@ class Denoisers:
         vae.decode_room = budget - count * footprint.sampling_bytes
         job = attention_job(empty, storage, config.trainer, tokens, ranks)
         kernels = choose_kernels(job, config.trainer.attention, ranks, trains=False)
-        return cls(config, experts, folder, footprint.storage, kernels, ranks.sequence_group)
+        return cls(config, experts, base, footprint.storage, kernels, ranks.sequence_group, footprint)
 
     def load(self, expert: ModelConfig, with_adapter: bool = True, with_loras: bool = True) -> Denoiser:
         """An expert that no run trained is the base model's."""
-        sampling, weights = self.config.sampling, self.experts.weights_for(expert) if with_adapter else None
-        files = StackedWeights(denoiser_files(self.folder, expert), sampling.loras * with_loras, expert)
+        sampling, weights = (
+            self.config.sampling,
+            self.experts.weights_for(expert) if self.experts and with_adapter else None,
+        )
+        files = StackedWeights(_weights_of(self.base, expert), sampling.loras * with_loras, expert)
         denoiser = load_for_inference(files, self.storage, weights, sampling.strength)
         denoiser.folds_text = self.config.trainer.folds_text(self.storage.device.type)
         denoiser.use_kernels(self.kernels)
@@ -83,3 +88,7 @@ class Denoisers:
     def kept(self, with_adapter: bool = True) -> Callable[[ModelConfig], Denoiser]:
         """As `load`, but each expert is loaded once, and stays for as long as the returned function does."""
         return cache(partial(self.load, with_adapter=with_adapter))
+
+
+def _weights_of(base: ModelFolder | Weights, expert: ModelConfig) -> Weights:
+    return base if isinstance(base, Weights) else denoiser_files(base, expert)

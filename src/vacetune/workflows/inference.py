@@ -87,9 +87,12 @@ def renderer_of(
 
 
 def open_for_inference(
-    config: RunConfig, experts: TrainedExperts, names_data: bool, needs_target: bool
+    config: RunConfig, experts: TrainedExperts | None, names_data: bool, needs_target: bool
 ) -> tuple[Ranks, Inputs]:
     """Collective. Refuses a config that would show the adapter other inputs than it was trained on."""
+    if experts is None:
+        ranks = join_ranks(config)
+        return ranks, open_inputs(config, ranks, None, needs_target)
     trained = experts.primary
     require_trained_preprocessing(config, trained.record)
     if trained.record.is_of_a_file and not names_data:

@@ -1,7 +1,8 @@
 """Whether a config will train, for how long, and in how much memory and disk. Nothing is downloaded."""
 
 import math
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,6 +47,14 @@ _LONGEST_STEP_SECONDS = {"cuda": 100, "cpu": 15}
 
 def preflight(config: RunConfig, run_dir: Path) -> Report:
     """Collective. Whatever would stop the run is among the report's failures, and is not raised."""
+    with reporting(config) as report:
+        _Preflight.open(config, run_dir, report).run()
+    return report
+
+
+@contextmanager
+def reporting(config: RunConfig) -> Iterator[Report]:
+    """Yield a report to fill in. A user's error within the block becomes one of its failures."""
     report = Report(config=config.as_tree())
     report.environment = {
         "code": environment.code(),
@@ -54,13 +63,12 @@ def preflight(config: RunConfig, run_dir: Path) -> Report:
     }
     try:
         with explain_out_of_memory():
-            _Preflight.open(config, run_dir, report).run()
+            yield report
     except UserError as error:
         report.failures.append(str(error))
         if launcher.rank():
             # The first rank writes the report, but it may not have met this failure.
             launcher.report_once(f"Fault: {error}")
-    return report
 
 
 @dataclass(frozen=True)
@@ -81,7 +89,7 @@ class _Preflight:
         ranks = join_ranks(config)
         report.environment["hardware"] = environment.hardware(ranks)
         require_one_job(config, ranks, run_dir)
-        weights, downloads = _random_weights(config, ranks.device)
+        weights, downloads = random_weights(config, ranks.device)
         if config.adapter.init:
             weights_at(config.adapter.init).require_fit(weights["denoiser"].shapes)
         inputs = open_inputs(config, ranks)
@@ -247,7 +255,7 @@ class _Preflight:
         report.hours = sum(report.hours_by_phase.values())
 
 
-def _random_weights(config: RunConfig, device: torch.device) -> tuple[dict[str, RandomWeights], list[str]]:
+def random_weights(config: RunConfig, device: torch.device) -> tuple[dict[str, RandomWeights], list[str]]:
     """Each part in the shapes of its files, or of the published ones; and the parts that have no files yet."""
     model = config.model
     folder = ModelFolder.on_disk(model)

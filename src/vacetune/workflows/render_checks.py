@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from vacetune.config.schema import RunConfig
+from vacetune.console import say
 from vacetune.data.sources.base import Source
 from vacetune.errors import UserError
 from vacetune.notices import listed, notice
@@ -14,6 +15,7 @@ from vacetune.runs.record import RunRecord
 from vacetune.workflows.inference import require_references
 
 _SAME_RATE = 0.05
+_UNKNOWN_TO_VACE = ("composite", "seg", "normal", "blur")
 
 
 def require_a_place(folder: RenderFolder, source: Source) -> None:
@@ -22,7 +24,9 @@ def require_a_place(folder: RenderFolder, source: Source) -> None:
     folder.require_ours()
 
 
-def require_suitable(config: RunConfig, record: RunRecord, footage: Sequence[Footage], looks: Sequence[Look]) -> None:
+def require_suitable(
+    config: RunConfig, record: RunRecord | None, footage: Sequence[Footage], looks: Sequence[Look]
+) -> None:
     """Whether the looks can be made of this footage, and whether the run was trained for the job."""
     clips, members = [each.whole.first for each in footage], config.data.members
     for look in looks:
@@ -39,6 +43,11 @@ def require_suitable(config: RunConfig, record: RunRecord, footage: Sequence[Foo
                     f"The look {look.name} has `reference: source`, but {listed(bare)} has no reference, and gets "
                     "none. data.reference_frame=first would take one from the video."
                 )
+    if record is None:
+        say(f"There is no run=, so {config.model.name} renders as it is, with no adapter.")
+        if config.model.repo and config.control.name in _UNKNOWN_TO_VACE:
+            notice(f"The published model was not trained on control={config.control.name}. It knows depth and gray.")
+        return
     _warn_of_other_rates(config, record, footage)
     chained = any(len(each.spans) > 1 for each in footage) and config.render.overlap
     if task := record.config.get("task"):

@@ -1,25 +1,24 @@
 """Recording what a render's videos are made with, so that no folder ever holds videos of two settings."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from vacetune.config.schema import RunConfig
 from vacetune.errors import UserError
-from vacetune.rendering.destination import Destination
-from vacetune.rendering.folder import RenderFolder, RenderRecord
-from vacetune.rendering.looks import Look
+from vacetune.rendering.folder import RenderRecord
 from vacetune.runs.changes import differences, differences_at
 from vacetune.settings import Mark
 from vacetune.storage.memo import Memo
 from vacetune.storage.tensors import tensors_digest
-from vacetune.workflows.inference import Inference
+from vacetune.workflows.render_plan import RenderPlan
 
 
-def record_settings(
-    folder: RenderFolder, inference: Inference, looks: Sequence[Look], destination: Destination
-) -> None:
-    """Write the folder's `render.json`. A folder that was rendered with any other settings is refused."""
-    config, record = inference.inputs.config, _record(inference, looks, destination)
+def record_settings(plan: RenderPlan, weights: Mapping[str, str]) -> None:
+    """Write the folder's `render.json`. A folder that was rendered with any other settings is refused.
+
+    `weights` has a digest for each part of the base model.
+    """
+    config, folder, record = plan.config, plan.folder, _record(plan, weights)
     stored = folder.read_record() or record
     lines = differences_at(config.marked_keys(Mark.DECIDES_VIDEOS), stored.config, record.config)
     before, now = (each.model_dump(exclude={"config", "looks"}) for each in (stored, record))
@@ -37,16 +36,16 @@ def record_settings(
     folder.write_record(record.model_copy(update={"looks": stored.looks | record.looks}))
 
 
-def _record(inference: Inference, looks: Sequence[Look], destination: Destination) -> RenderRecord:
-    config = inference.inputs.config
-    adapters = map(inference.experts.weights_for, config.model.experts)
+def _record(plan: RenderPlan, weights: Mapping[str, str]) -> RenderRecord:
+    config = plan.config
+    adapters = [plan.experts and plan.experts.weights_for(expert) for expert in config.model.experts]
     return RenderRecord(
         config=_deciding_settings(config),
-        adapter=[tensors_digest(weights.tensors)[:16] if weights else None for weights in adapters],
-        weights={part: digest[:16] for part, digest in inference.pretrained.digests.items()},
+        adapter=[tensors_digest(adapter.tensors)[:16] if adapter else None for adapter in adapters],
+        weights={part: digest[:16] for part, digest in weights.items()},
         plugins=config.plugins(),
-        looks={look.name: look.digest() for look in looks},
-        **destination.identity(),
+        looks={look.name: look.digest() for look in plan.looks},
+        **plan.destination.identity(),
     )
 
 

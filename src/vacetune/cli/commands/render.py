@@ -1,17 +1,33 @@
 """`vacetune render`"""
 
+from pathlib import Path
+
 from vacetune.cli.job import Job
 from vacetune.errors import UserError
-from vacetune.workflows.render import RenderOrder, render
-from vacetune.workflows.trained_run import open_experts
+from vacetune.workflows.render import render
+from vacetune.workflows.render_plan import RenderOrder
+from vacetune.workflows.trained_run import TrainedExperts, open_experts
 
 
 def run(job: Job) -> None:
-    given = job.arguments
-    if given.out is None:
+    if job.arguments.out is None:
         raise UserError("out= can't be null. Give the folder for the videos.")
+    order = order_of(job, job.arguments.out)
+    render(job.config, experts_of(job), order, job.output_dir)
+
+
+def order_of(job: Job, out: Path) -> RenderOrder:
+    given = job.arguments
     if given.format not in (None, "lerobot"):
         raise UserError(f"format={given.format} is for `export`. Use format=lerobot, or leave it out for plain videos.")
-    experts = open_experts(job.run_path, given.partner, takes_files=True, averaged=job.config.ema.use)
-    order = RenderOrder(given.out, given.looks, given.clips, job.names_data, as_lerobot=given.format == "lerobot")
-    render(job.config, experts, order, job.output_dir)
+    return RenderOrder(out, given.looks, given.clips, job.names_data, as_lerobot=given.format == "lerobot")
+
+
+def experts_of(job: Job) -> TrainedExperts | None:
+    """What `run=` and `partner=` name, or None for the model as it was published."""
+    given = job.arguments
+    if given.run is None:
+        if given.partner:
+            raise UserError("partner= names the run of a second expert. Name the first with run=.")
+        return None
+    return open_experts(given.run, given.partner, takes_files=True, averaged=job.config.ema.use)

@@ -23,7 +23,7 @@ from vacetune.threads import cores, prefetch_map
 FramesFile = Callable[[int, str], Path]  # the rendered video of an episode's number and a camera
 
 
-def write_dataset(selection: Selection, folder: Path, rendered_file: FramesFile) -> None:
+def write_dataset(selection: Selection, folder: Path, rendered_file: FramesFile, histogram: Callable[[int, str], np.ndarray]) -> None:
     """`folder` already holds the rendered videos. All that is written is flushed to the disk."""
     shutil.rmtree(folder / "meta", ignore_errors=True)
     _copy_other_files(selection, folder)
@@ -35,11 +35,7 @@ def write_dataset(selection: Selection, folder: Path, rendered_file: FramesFile)
     for path, original in copies.items():
         _copy(original, folder / path)
     videos = list(product(numbers, selection.rendered))
-
-    def histogram(video: tuple[int, str]) -> np.ndarray:
-        return histogram_of(read_frames(rendered_file(*video), range(selection.episodes[video[0]].length)))
-
-    histograms = with_progress("Measuring image statistics", prefetch_map(histogram, videos, cores()), len(videos))
+    histograms = with_progress("Measuring image statistics", prefetch_map(lambda video: histogram(*video), videos, cores()), len(videos))
     measured = Measured(dict(zip(videos, histograms, strict=True)), _write_rows(selection, folder, rendered_file))
     write_meta(selection, folder, measured)
     for written in folder.rglob("*"):
