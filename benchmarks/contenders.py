@@ -40,10 +40,11 @@ def _plates(shape: Shape) -> Plates:
     return Plates(target, control, (target[0],), None, None, CAPTION, shape.frames)
 
 
-def stock_encoder(models: Models, part: str) -> Any:
+def stock_encoder(models: Models, part: str, as_stored: bool = False) -> Any:
     weights = models.weights(part)
     module = weights.empty_module(*VAE_NAMES if part == "vae" else ["wan_video_text_encoder"])
-    load_weights(module.model if part == "vae" else module, weights, models.device, torch.bfloat16)
+    dtype = torch.float32 if models.size == "mini" and as_stored else torch.bfloat16
+    load_weights(module.model if part == "vae" else module, weights, models.device, dtype)
     return module
 
 

@@ -1,149 +1,46 @@
-"""Frames a second of a long render, by DiffSynth's pipeline and by vacetune, on the same weights and steps."""
+"""The benchmarks of rendering.
+
+idle    how long the device waits for the host, beside an earlier commit
+fast    `sampling=fast` beside DiffSynth's TeaCache and beside fewer steps
+speed   frames a second beside DiffSynth's pipeline
+"""
 
 import argparse
-import multiprocessing
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
-from diffsynth.models.wan_video_text_encoder import HuggingfaceTokenizer
-from diffsynth.pipelines.wan_video import WanVideoPipeline
-from PIL import Image
 
-from benchmarks.contenders import Contender, stock_encoder
-from benchmarks.models import CAPTION, Models, our_sections
+from benchmarks import render_fast, render_idle, render_speed
+from benchmarks.models import CAPTION, WIDTHS, Models
 from benchmarks.step import parse_shape
-from vacetune import console
-from vacetune.data.types import MID_GREY, Plates, Shape
-from vacetune.distributed.devices import has_bf16, set_determinism
-from vacetune.distributed.ranks import Ranks
-from vacetune.preflight.timing import seconds_of
-from vacetune.rendering.chain import Appearance, Renderer
-from vacetune.rendering.settings import RenderConfig
-from vacetune.training.model_setup import attention_job
-from vacetune.wan.folder import TOKENIZER
-from vacetune.wan.kernel_choice import choose_kernels
-from vacetune.wan.loading import load_for_inference
-from vacetune.wan.memory import tokens_of
-from vacetune.wan.settings import MINI_FOLDER, SamplingConfig
-from vacetune.wan.tokens import load_tokenizer
-from vacetune.wan.weights import load_weights
 
-WINDOWS, GUIDANCE, TEXT_WIDTH = 2, 5, 4096
-
-
-def _runs_text_encoder(models: Models) -> bool:
-    """In fp32, the pipeline's would take 23 GB. Both contenders then get random embeddings."""
-    return has_bf16(models.device)
-
-
-def _control(shape: Shape) -> np.ndarray:
-    return np.random.default_rng(0).integers(256, size=(shape.frames, *shape.size, 3), dtype=np.uint8)
-
-
-def _timed(encode: Callable[..., Any], models: Models, seconds: list[float]) -> Callable[..., Any]:
-    """The text encoder's function, which notes how long each call takes."""
-
-    def timed(*arguments: Any) -> Any:
-        results = []
-        seconds.append(seconds_of(lambda: results.append(encode(*arguments)), models.device))
-        return results[0]
-
-    return timed
-
-
-def stock(models: Models, shape: Shape, steps: int, in_text: list[float]) -> Contender:
-    """One call of the pipeline for each window."""
-    # Emulated bf16 would slow the pipeline down unfairly, because vacetune then computes in fp32.
-    dtype = torch.bfloat16 if has_bf16(models.device) else torch.float32
-    pipe = WanVideoPipeline(device=models.device, torch_dtype=dtype)
-    pipe.dit, pipe.vace, weights = models.denoiser_parts()
-    for module in (pipe.dit, pipe.vace):
-        load_weights(module, {name: weights[name] for name in module.state_dict()}, models.device, dtype)
-    pipe.vae = stock_encoder(models, "vae").to(dtype)
-    if _runs_text_encoder(models):
-        pipe.text_encoder = stock_encoder(models, "text_encoder")
-        pipe.text_encoder.forward = _timed(pipe.text_encoder.forward, models, in_text)
-    else:
-        pipe.text_encoder = torch.nn.Identity()
-        pipe.text_encoder.forward = lambda ids, mask: torch.randn(*ids.shape, TEXT_WIDTH)
-    pipe.tokenizer = HuggingfaceTokenizer(str(MINI_FOLDER / TOKENIZER), seq_len=512, clean="whitespace")
-    control = [Image.fromarray(frame) for frame in _control(shape)]
-    black, white = (Image.new("RGB", shape.size[::-1], colour) for colour in ("black", "white"))
-    options = {"num_frames": shape.frames, "num_inference_steps": steps, "cfg_scale": GUIDANCE, "tiled": False}
-    options |= shape.size._asdict() | {"vace_reference_image": control[0], "progress_bar_cmd": lambda steps: steps}
-
-    def render() -> None:
-        last = Image.new("RGB", shape.size[::-1], (MID_GREY,) * 3)
-        for window in range(WINDOWS):
-            mask = [black, *[white] * (shape.frames - 1)]
-            last = pipe(CAPTION, vace_video=[last, *control[1:]], vace_video_mask=mask, seed=window, **options)[-1]
-
-    return Contender(render)
-
-
-def ours(models: Models, shape: Shape, steps: int, in_text: list[float]) -> Contender:
-    """Deterministic, with the anchor."""
-    sections, vae, control = our_sections(models), models.vae(), _control(shape)
-    set_determinism(True)
-    denoiser = load_for_inference(models.weights("denoiser"), vae.storage, None)
-    job = attention_job(denoiser, vae.storage, sections.trainer, tokens_of(shape), Ranks())
-    denoiser.folds_text = job.has_text_bias
-    denoiser.use_kernels(choose_kernels(job, "auto", Ranks(device_name=str(models.device)), trains=False))
-    sampling = SamplingConfig.model_construct(
-        steps=steps, guidance=GUIDANCE, shift=5, solver="euler", control_scale=1, computed_share=1, negative_prompt=""
-    )
-    text = models.text_encoder()
-    if _runs_text_encoder(models):
-        assert text.module  # loaded now, as the pipeline's is
-        embedding_of = _timed(lambda prompt: text.encode(prompt)["text"], models, in_text)
-    else:
-        tokenize = load_tokenizer(MINI_FOLDER / TOKENIZER / "tokenizer.json")
-        embedding_of = lambda prompt: torch.randn(len(tokenize(prompt)), TEXT_WIDTH)  # noqa: E731
-    settings, plates = (
-        RenderConfig(overlap=1, anchor=True, match_colour=False),
-        Plates(None, control, (), None, None, "", shape.frames),
-    )
-    assert vae.module
-
-    def render() -> None:
-        renderer = Renderer(sections.model, lambda expert: denoiser, vae, embedding_of, sampling, settings)
-        list(renderer.windows([plates] * WINDOWS, Appearance(CAPTION, (0,), control[:1], control[0])))
-
-    return Contender(render)
-
-
-def _seconds(make: Callable[..., Contender], models: Models, shape: Shape, steps: int) -> tuple[float, float]:
-    """In all, and without the text encoder."""
-    in_text: list[float] = []
-    total = seconds_of(make(models, shape, steps, in_text).step, models.device)
-    return total, total - sum(in_text)
-
-
-def compare(models: Models, shape: Shape, steps: int) -> None:
-    found, frames = {}, 1 + WINDOWS * (shape.frames - 1)
-    for name, make in {"DiffSynth's pipeline": stock, "vacetune": ours}.items():
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            found[name] = pool.submit(_seconds, make, models, shape, steps).result()
-    theirs = next(iter(found.values()))
-    rows = [
-        (name, f"{own[0]:.1f}", f"{frames / own[0]:.3g}", *(f"{theirs[part] / own[part]:.2f}x" for part in (0, 1)))
-        for name, own in found.items()
-    ]
-    console.say(f"{models.size}, {WINDOWS} windows of {shape}; {steps} steps at guidance {GUIDANCE}")
-    if not _runs_text_encoder(models):
-        console.say("This device has no bf16, so both compute in fp32, and neither runs the text encoder.")
-    console.table(["", "seconds", "frames/s", "speed", "without the text encoder"], rows)
-
+PARTS = ("idle", "fast", "speed")
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, help="a 1.3B model folder; without it the weights are random")
-    parser.add_argument("--shape", type=parse_shape, default="9x160x256", help="frames x height x width")
-    parser.add_argument("--steps", type=int, default=8, help="of the solver")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", help="all by default")
+    parser.add_argument(
+        "--folder",
+        type=Path,
+        help="a model's folder; without it `fast` takes the miniature, and `speed` random weights",
+    )
+    parser.add_argument("--size", choices=WIDTHS, default="1.3b", help="of the model in the folder")
+    parser.add_argument("--shape", type=parse_shape, help="frames x height x width")
+    parser.add_argument("--steps", type=int, help="of the solver; 30 for `fast` and 8 for `speed`")
+    parser.add_argument("--control", type=Path, help="a control video for `fast`; the demo's depth by default")
+    parser.add_argument("--prompt", default=CAPTION, help="for `fast`")
+    parser.add_argument("--seeds", type=int, default=3, help="how many videos `fast` averages")
+    parser.add_argument("--against", default="78813c0", help="the commit that `idle` compares with")
     options = parser.parse_args()
-    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-    compare(Models("1.3b", device, options.folder), options.shape, options.steps)
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"{unknown.pop()} is none of: {', '.join(PARTS)}")
+    device, parts = torch.device("cuda:0" if torch.cuda.is_available() else "cpu"), options.parts or PARTS
+    if "idle" in parts:
+        render_idle.compare(options.against)
+    if "fast" in parts:
+        models = Models(options.size if options.folder else "mini", device, options.folder)
+        shape = options.shape or parse_shape("9x160x256" if options.folder else "5x64x96")
+        render_fast.compare(models, shape, options.steps or 30, options.control, options.prompt, options.seeds)
+    if "speed" in parts:
+        shape = options.shape or parse_shape("9x160x256")
+        render_speed.compare(Models(options.size, device, options.folder), shape, options.steps or 8)

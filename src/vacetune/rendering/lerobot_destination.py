@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from vacetune.data.lerobot.statistics import histogram_of
-from vacetune.data.media.video import read_frames
-from vacetune.storage.memo import Memo
 from vacetune.console import say
 from vacetune.data.lerobot.selection import Selection
+from vacetune.data.lerobot.statistics import histogram_of
 from vacetune.data.lerobot.writing import write_dataset
+from vacetune.data.media.video import read_frames
 from vacetune.data.media.video_writer import H264, PNG, Encoding, video_writer
 from vacetune.rendering.destination import Writer, has_size
 from vacetune.rendering.folder import ManifestRow
 from vacetune.rendering.footage import Output
 from vacetune.storage.files import digest, flush
+from vacetune.storage.memo import Memo
 
 # A key frame in every two, as in lerobot's own videos, of which a policy's loader reads single frames.
 _FOR_SEEKING = Encoding(H264.encoder, {**H264.options, "g": "2", "bf": "0"})
@@ -76,7 +76,9 @@ class LeRobotDatasets:
 
     def finish(self, look: str) -> None:
         if not (self.root / look).exists():
-            write_dataset(self.selection, self._unfinished(look), partial(self._file, look), partial(self._histogram, look))
+            write_dataset(
+                self.selection, self._unfinished(look), partial(self._file, look), partial(self._histogram, look)
+            )
             self._unfinished(look).rename(self.root / look)
             flush(self.root)
         shutil.rmtree(self._unfinished(f".images-{look}"), ignore_errors=True)

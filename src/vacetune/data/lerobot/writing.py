@@ -14,16 +14,17 @@ import pyarrow.parquet as pq
 from vacetune.console import with_progress
 from vacetune.data.lerobot.meta_writing import Measured, write_meta
 from vacetune.data.lerobot.selection import Selection
-from vacetune.data.lerobot.statistics import histogram_of
 from vacetune.data.lerobot.tables import flat, open_table, rows_by_episode
-from vacetune.data.media.video import open_video, read_frames
+from vacetune.data.media.video import open_video
 from vacetune.storage.files import flush, folders_under, visible_entries
 from vacetune.threads import cores, prefetch_map
 
 FramesFile = Callable[[int, str], Path]  # the rendered video of an episode's number and a camera
 
 
-def write_dataset(selection: Selection, folder: Path, rendered_file: FramesFile, histogram: Callable[[int, str], np.ndarray]) -> None:
+def write_dataset(
+    selection: Selection, folder: Path, rendered_file: FramesFile, histogram: Callable[[int, str], np.ndarray]
+) -> None:
     """`folder` already holds the rendered videos. All that is written is flushed to the disk."""
     shutil.rmtree(folder / "meta", ignore_errors=True)
     _copy_other_files(selection, folder)
@@ -35,7 +36,9 @@ def write_dataset(selection: Selection, folder: Path, rendered_file: FramesFile,
     for path, original in copies.items():
         _copy(original, folder / path)
     videos = list(product(numbers, selection.rendered))
-    histograms = with_progress("Measuring image statistics", prefetch_map(lambda video: histogram(*video), videos, cores()), len(videos))
+    histograms = with_progress(
+        "Measuring image statistics", prefetch_map(lambda video: histogram(*video), videos, cores()), len(videos)
+    )
     measured = Measured(dict(zip(videos, histograms, strict=True)), _write_rows(selection, folder, rendered_file))
     write_meta(selection, folder, measured)
     for written in folder.rglob("*"):

@@ -1,0 +1,150 @@
+"""How long the device waits for the host in a render at 480x832, in this code and at an earlier commit.
+
+The denoiser and the VAE are replaced by waits of an H100's length. All else is the real command, timed from its
+config to its page. Converting pixels for the VAE counts as the host's work here, though a GPU does it itself.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+
+ROOT = Path(__file__).parents[1]
+PASS_SECONDS, ENCODE_SECONDS, DECODE_SECONDS = 0.8, 1.5, 3.0
+FRAMES, HEIGHT, WIDTH = 81, 480, 832
+DISTILLED = ["sampling.steps=4", "sampling.guidance=1"]
+# The source's kind, its episodes' lengths, the looks, and the overrides.
+CASES = {
+    "60 passes, edges": ("videos", [161], 2, ["sampling.steps=30", "sampling.guidance=5"]),
+    "4 passes, edges": ("videos", [321] * 2, 4, DISTILLED),
+    "4 passes, normals, PNG cameras": ("images", [321] * 2, 4, DISTILLED),
+}
+
+
+def footage(frames: int, seed: int) -> np.ndarray:
+    """A pan over a texture with detail at every scale, and a camera's grain."""
+    rng = np.random.default_rng(seed)
+    layers = [cv2.resize(rng.normal(size=(n, 3 * n, 3)), (2 * WIDTH, HEIGHT)) * 40 / n**0.3 for n in (4, 16, 64, 160)]
+    scene, grain = 128 + np.sum(layers, axis=0), rng.normal(scale=2, size=(7, HEIGHT, WIDTH, 3))
+    return np.stack([(scene[:, n : n + WIDTH] + grain[n % 7]).clip(0, 255).astype(np.uint8) for n in range(frames)])
+
+
+class WaitingVae:
+    """Has the VAE's methods and shapes, and only waits."""
+
+    model = None
+
+    def __init__(self, wait: Any) -> None:
+        self._wait, self._video = (
+            wait,
+            torch.from_numpy(footage(FRAMES, 9)).permute(3, 0, 1, 2).contiguous() / 127.5 - 1,
+        )
+
+    def encode(self, videos: torch.Tensor, device: Any) -> torch.Tensor:
+        self._wait(ENCODE_SECONDS * videos.shape[2] / FRAMES)
+        return torch.zeros(1, 16, (videos.shape[2] + 3) // 4, *(side // 8 for side in videos.shape[3:]))
+
+    single_encode = encode
+
+    def decode(self, latents: torch.Tensor, device: Any) -> torch.Tensor:
+        started, video = time.perf_counter(), self._video[None].clone()
+        self._wait(DECODE_SECONDS, started)
+        return video
+
+
+def timed_render(words: list[str]) -> None:
+    """Run in a process that imports the vacetune to be timed. Prints the job's seconds, and the device's."""
+    from vacetune import cli
+    from vacetune.cli.commands import render
+    from vacetune.workflows import denoisers
+
+    waits = []
+
+    def wait(seconds: float, started: float | None = None) -> None:
+        waits.append(seconds)
+        time.sleep(max(0, seconds - (time.perf_counter() - started if started else 0)))
+
+    assert render
+    denoisers.Denoiser.forward = lambda self, noisy, *_: wait(PASS_SECONDS) or noisy
+    denoisers.VideoEncoder.module = WaitingVae(wait)
+    started = time.perf_counter()
+    cli.main(["render", *words])
+    print(json.dumps([time.perf_counter() - started, sum(waits)]))
+
+
+def _source(kind: str, lengths: list[int], root: Path) -> Path:
+    """A LeRobot dataset whose camera is a video, or else PNG images with depth."""
+    from vacetune.data.media.video_writer import write_video
+
+    def cells(images: Any) -> list[dict[str, bytes]]:
+        return [{"bytes": cv2.imencode(".png", image)[1].tobytes()} for image in images]
+
+    (root / "meta").mkdir(parents=True)
+    for episode, length in enumerate(lengths):
+        frames, columns = footage(length, episode), {"episode_index": [episode] * length, "task_index": [0] * length}
+        if kind == "images":
+            columns |= {"top": cells(frames), "top_depth": cells(frames[..., 0].astype(np.uint16) + 1000)}
+        else:
+            write_video(root / f"videos/top/{episode}.mp4", frames, 16)
+        (root / "data").mkdir(exist_ok=True)
+        pq.write_table(pa.table(columns | {"timestamp": np.arange(length) / 16}), root / f"data/{episode}.parquet")
+    features = {"top": {"dtype": kind[:-1]}} | ({"top_depth": {"dtype": "image"}} if kind == "images" else {})
+    info = {"codebase_version": "v2.1", "fps": 16, "features": features, "data_path": "data/{episode_index}.parquet"}
+    (root / "meta/info.json").write_text(json.dumps(info | {"video_path": "videos/{video_key}/{episode_index}.mp4"}))
+    rows = [{"episode_index": number, "length": length, "tasks": ["A pan."]} for number, length in enumerate(lengths)]
+    (root / "meta/episodes.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (root / "meta/tasks.jsonl").write_text('{"task_index": 0, "task": "A pan."}\n')
+    return root
+
+
+def compare(commit: str) -> None:
+    from vacetune import console
+
+    rows = []
+    with tempfile.TemporaryDirectory() as name:
+        home = Path(name)
+        (home / "earlier").mkdir()
+        archive = subprocess.run(["git", "archive", commit, "src", "conf"], cwd=ROOT, check=True, capture_output=True)
+        subprocess.run(["tar", "-x"], input=archive.stdout, cwd=home / "earlier", check=True)
+        codes = {commit: home / "earlier/src", "now": ROOT / "src"}
+
+        def python(code: Path, *words: str) -> str:
+            environment = os.environ | {"PYTHONPATH": f"{code}{os.pathsep}{ROOT}"}
+            done = subprocess.run(
+                [sys.executable, *words], cwd=home, env=environment, stdout=subprocess.PIPE, text=True
+            )
+            done.check_returncode()
+            return done.stdout
+
+        for number, (case, (kind, lengths, looks, words)) in enumerate(CASES.items()):
+            data = ["data=lerobot", f"data.root={_source(kind, lengths, home / f'data{number}')}"]
+            control, run = f"control={'normal' if kind == 'images' else 'edges'}", home / f"run{number}"
+            quick = ["trainer.steps=1", "trainer.batch_size=1", "validation.every=0", "logger=none", "task=episodes"]
+            python(codes[commit], "-m", "vacetune", "train", *data, control, *quick, f"hydra.run.dir={run}")
+            record = json.loads((run / "run.json").read_text())  # as if it had been trained at the full size
+            record["config"]["size"] |= {"height": HEIGHT, "width": WIDTH}
+            (run / "run.json").write_text(json.dumps(record))
+            (home / "looks.yaml").write_text("".join(f"- name: look{look}\n" for look in range(looks)))
+            job = [f"run={run}", "looks=looks.yaml", "format=lerobot", f"frames.count={FRAMES}", *words]
+            found = []
+            for label, code in codes.items():
+                text = python(code, "-m", "benchmarks.render_idle", *job, f"out=out{number}-{label}")
+                found.append(json.loads(text.splitlines()[-1]))
+            idle = [f"{1 - device / seconds:.1%}" for seconds, device in found]
+            console.say(f"{case}: {found[0][0]:.0f} s at {commit}, and {found[1][0]:.0f} s now")
+            rows.append((case, looks * sum(n // 80 for n in lengths), *idle, f"{found[0][0] / found[1][0]:.2f}x"))
+    console.table(["", "windows", f"idle at {commit}", "idle now", "speed"], rows)
+
+
+if __name__ == "__main__":
+    timed_render(sys.argv[1:])
