@@ -52,6 +52,7 @@ def three_windows(words):
         ("4090", f"model=vace_1_3b {AT_720P}", False),
         ("4090", "model=vace_14b", True),
         ("H100", "model=vace_14b", False),
+        ("H100", "model=vace_1_3b sampling=fast sampling.steps=4 trainer.compile=true", False),
     ],
 )
 def test_a_render_fits_its_card_and_holds_no_more_after_each_window(card, words, streams):
@@ -60,3 +61,18 @@ def test_a_render_fits_its_card_and_holds_no_more_after_each_window(card, words,
     assert lengths == (81, 80, 80) and max(held) - min(held) < 0.01
     assert outcome.result["streams"] == streams and outcome.result["spare"] > 2
     assert "smaller tiles" not in outcome.text
+
+
+def bytes_across():
+    set_determinism(True)
+    device = torch.device("cuda:0")
+    vae = VideoEncoder(lambda: RandomWeights.published("vae", 0, device), WeightStorage(device, torch.float16), "")
+    video = np.zeros((81, 480, 832, 3), np.uint8)
+    vae.decode(vae.encode_blank(1, Size(64, 64))["kept"])
+    before = null_gpu.counters()
+    vae.decode(vae.encode_control(Plates(None, video, (), None, None, "", 81))["control"])
+    return [(null_gpu.counters()[way] - before[way]) / video.nbytes for way in ("up", "down")]
+
+
+def test_frames_cross_to_the_card_and_back_as_bytes():
+    assert all(1 <= each < 1.1 for each in null_gpu.run(bytes_across).result)
