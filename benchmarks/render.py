@@ -25,7 +25,7 @@ if __name__ == "__main__":
         help="a model's folder; without it `fast` takes the miniature, and `speed` random weights",
     )
     parser.add_argument("--size", choices=WIDTHS, default="1.3b", help="of the model in the folder")
-    parser.add_argument("--shape", type=parse_shape, help="frames x height x width")
+    parser.add_argument("--shape", type=parse_shape, help="frames x height x width; `idle` takes only its frames")
     parser.add_argument("--steps", type=int, help="of the solver; 30 for `fast` and 8 for `speed`")
     parser.add_argument("--control", type=Path, help="a control video for `fast`; the demo's depth by default")
     parser.add_argument("--prompt", default=CAPTION, help="for `fast`")
@@ -36,7 +36,7 @@ if __name__ == "__main__":
         parser.error(f"{unknown.pop()} is none of: {', '.join(PARTS)}")
     device, parts = torch.device("cuda:0" if torch.cuda.is_available() else "cpu"), options.parts or PARTS
     if "idle" in parts:
-        render_idle.compare(options.against)
+        render_idle.compare(options.against, options.shape.frames if options.shape else 21)
     if "fast" in parts:
         models = Models(options.size if options.folder else "mini", device, options.folder)
         shape = options.shape or parse_shape("9x160x256" if options.folder else "5x64x96")

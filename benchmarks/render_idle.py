@@ -20,14 +20,15 @@ import pyarrow.parquet as pq
 import torch
 
 ROOT = Path(__file__).parents[1]
+# For a window of 81 frames. Shorter windows get shorter waits, in proportion to the frames that they add.
 PASS_SECONDS, ENCODE_SECONDS, DECODE_SECONDS = 0.8, 1.5, 3.0
-FRAMES, HEIGHT, WIDTH = 81, 480, 832
+HEIGHT, WIDTH = 480, 832
 DISTILLED = ["sampling.steps=4", "sampling.guidance=1"]
-# The source's kind, its episodes' lengths, the looks, and the overrides.
+# The source's kind, the windows of each of its two episodes, the looks, and the overrides.
 CASES = {
-    "60 passes, edges": ("videos", [161], 2, ["sampling.steps=30", "sampling.guidance=5"]),
-    "4 passes, edges": ("videos", [321] * 2, 4, DISTILLED),
-    "4 passes, normals, PNG cameras": ("images", [321] * 2, 4, DISTILLED),
+    "60 passes, edges": ("videos", 2, 2, ["sampling.steps=30", "sampling.guidance=5"]),
+    "4 passes, edges": ("videos", 6, 4, DISTILLED),
+    "4 passes, normals, PNG cameras": ("images", 6, 4, DISTILLED),
 }
 
 
@@ -44,14 +45,14 @@ class WaitingVae:
 
     model = None
 
-    def __init__(self, wait: Any) -> None:
+    def __init__(self, wait: Any, frames: int) -> None:
         self._wait, self._video = (
             wait,
-            torch.from_numpy(footage(FRAMES, 9)).permute(3, 0, 1, 2).contiguous() / 127.5 - 1,
+            torch.from_numpy(footage(frames, 9)).permute(3, 0, 1, 2).contiguous() / 127.5 - 1,
         )
 
     def encode(self, videos: torch.Tensor, device: Any) -> torch.Tensor:
-        self._wait(ENCODE_SECONDS * videos.shape[2] / FRAMES)
+        self._wait(ENCODE_SECONDS)
         return torch.zeros(1, 16, (videos.shape[2] + 3) // 4, *(side // 8 for side in videos.shape[3:]))
 
     single_encode = encode
@@ -62,7 +63,7 @@ class WaitingVae:
         return video
 
 
-def timed_render(words: list[str]) -> None:
+def timed_render(frames: int, words: list[str]) -> None:
     """Run in a process that imports the vacetune to be timed. Prints the job's seconds, and the device's."""
     from vacetune import cli
     from vacetune.cli.commands import render
@@ -71,12 +72,12 @@ def timed_render(words: list[str]) -> None:
     waits = []
 
     def wait(seconds: float, started: float | None = None) -> None:
-        waits.append(seconds)
+        waits.append(seconds := seconds * (frames - 1) / 80)
         time.sleep(max(0, seconds - (time.perf_counter() - started if started else 0)))
 
     assert render
     denoisers.Denoiser.forward = lambda self, noisy, *_: wait(PASS_SECONDS) or noisy
-    denoisers.VideoEncoder.module = WaitingVae(wait)
+    denoisers.VideoEncoder.module = WaitingVae(wait, frames)
     started = time.perf_counter()
     cli.main(["render", *words])
     print(json.dumps([time.perf_counter() - started, sum(waits)]))
@@ -107,7 +108,7 @@ def _source(kind: str, lengths: list[int], root: Path) -> Path:
     return root
 
 
-def compare(commit: str) -> None:
+def compare(commit: str, frames: int) -> None:
     from vacetune import console
 
     rows = []
@@ -126,8 +127,11 @@ def compare(commit: str) -> None:
             done.check_returncode()
             return done.stdout
 
-        for number, (case, (kind, lengths, looks, words)) in enumerate(CASES.items()):
-            data = ["data=lerobot", f"data.root={_source(kind, lengths, home / f'data{number}')}"]
+        for number, (case, (kind, windows, looks, words)) in enumerate(CASES.items()):
+            data = [
+                "data=lerobot",
+                f"data.root={_source(kind, [1 + windows * (frames - 1)] * 2, home / f'data{number}')}",
+            ]
             control, run = f"control={'normal' if kind == 'images' else 'edges'}", home / f"run{number}"
             quick = ["trainer.steps=1", "trainer.batch_size=1", "validation.every=0", "logger=none", "task=episodes"]
             python(codes[commit], "-m", "vacetune", "train", *data, control, *quick, f"hydra.run.dir={run}")
@@ -135,16 +139,19 @@ def compare(commit: str) -> None:
             record["config"]["size"] |= {"height": HEIGHT, "width": WIDTH}
             (run / "run.json").write_text(json.dumps(record))
             (home / "looks.yaml").write_text("".join(f"- name: look{look}\n" for look in range(looks)))
-            job = [f"run={run}", "looks=looks.yaml", "format=lerobot", f"frames.count={FRAMES}", *words]
+            job = [f"run={run}", "looks=looks.yaml", "format=lerobot", f"frames.count={frames}", *words]
             found = []
             for label, code in codes.items():
-                text = python(code, "-m", "benchmarks.render_idle", *job, f"out=out{number}-{label}")
+                # Earlier code takes long, and overlaps nothing from one episode to the next.
+                own = [f"out=out{number}-{label}", *["clips=1"] * (label == commit)]
+                text = python(code, "-m", "benchmarks.render_idle", str(frames), *job, *own)
                 found.append(json.loads(text.splitlines()[-1]))
-            idle = [f"{1 - device / seconds:.1%}" for seconds, device in found]
-            console.say(f"{case}: {found[0][0]:.0f} s at {commit}, and {found[1][0]:.0f} s now")
-            rows.append((case, looks * sum(n // 80 for n in lengths), *idle, f"{found[0][0] / found[1][0]:.2f}x"))
+            before, now = (device / seconds for seconds, device in found)
+            rows.append((case, 2 * windows * looks, f"{1 - before:.1%}", f"{1 - now:.1%}", f"{now / before:.2f}x"))
+            console.say(f"{case}: idle for {rows[-1][2]}, and now {rows[-1][3]}")
+    console.say(f"Windows of {frames} frames of {WIDTH}x{HEIGHT}")
     console.table(["", "windows", f"idle at {commit}", "idle now", "speed"], rows)
 
 
 if __name__ == "__main__":
-    timed_render(sys.argv[1:])
+    timed_render(int(sys.argv[1]), sys.argv[2:])
