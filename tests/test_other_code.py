@@ -36,6 +36,7 @@ def test_each_expert_takes_its_own_file_of_a_pair():
     config = load_config("model=vace_fun_a14b", "sampling.loras=[{EXPERT}.safetensors:0.5,highway.safetensors]")
     paths = [[each.own_path(lora.path).stem for lora in config.sampling.loras] for each in config.model.experts]
     assert paths == [["HIGH", "highway"], ["LOW", "highway"]]
+    assert load_config("model=vace_fun_a14b", "sampling.loras=[high_detail.safetensors,low_light.safetensors]")
     with pytest.raises(UserError, match="has no experts"):
         load_config("sampling.loras=[{expert}.safetensors]")
 

@@ -49,10 +49,13 @@ def read_ahead(items: Generator[Item, None, None], depth: int) -> Generator[Item
 
 
 class WorkBehind:
-    """A thread that does one piece of work while its caller makes the next. Leaving the block waits for it."""
+    """A thread that does one piece of work while its caller makes the next. Leaving the block waits for it.
 
-    def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(1, "writer")
+    The thread's last work is `clean_up`, whether or not anything failed.
+    """
+
+    def __init__(self, clean_up: Callable[[], None]) -> None:
+        self._pool, self._clean_up = ThreadPoolExecutor(1, "writer"), clean_up
         self._last: Future[None] | None = None
 
     def submit(self, work: Callable[[], None]) -> None:
@@ -72,6 +75,7 @@ class WorkBehind:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._pool.submit(self._clean_up)
         self._pool.shutdown()
         if kind is None:
             self.wait()

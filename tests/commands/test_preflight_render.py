@@ -9,6 +9,7 @@ from tests.rendering.test_render import looks
 from tests.support import driver, null_gpu
 from tests.support.cli import run_in, vacetune
 from tests.support.episodes import episode, manifest, render, videos
+from tests.support.lerobot import LEROBOT, dataset
 from tests.support.processes import launch
 from vacetune.preflight.render_timing import DeviceTimes, HostCost
 from vacetune.workflows import preflight_render
@@ -70,3 +71,9 @@ def test_with_no_run_the_model_renders_as_an_adapter_of_no_strength_would(contin
     render(continuing, "seed=3", out="tuned")
     assert videos("base") == videos() != videos("tuned")
     assert "adapter" in render(continuing, "seed=3", out="base", status=1)
+
+
+def test_a_dataset_of_long_episodes_is_foretold():
+    dataset(lengths=(81, 9))
+    run_in("preflight", "preflight", *LEROBOT, "format=lerobot", looks())
+    assert report()["windows"] == 2 * (20 + 2)

@@ -98,9 +98,14 @@ def adapted_for_inference(config: "RunConfig", record: "RunRecord | None", typed
     if isinstance(config.data, Pairs) and record.data.greys_masked and "data.grey_masked" not in typed:
         data["grey_masked"] = True
     changes: dict[str, Any] = {"data": config.data.replace(**data)}
+    trainer = config.trainer
     if "trainer.sequence_parallel" not in typed:
         # Without gradients a sample needs far less memory, and each rank is quicker with clips of its own.
-        changes["trainer"] = config.trainer.replace(sequence_parallel=1)
+        trainer = trainer.replace(sequence_parallel=1)
+    if trainer.compile and "trainer.compile" not in typed:
+        # Compiled kernels round differently, and need a compiler on this machine too.
+        trainer = trainer.replace(compile=False, fold_text=bool(trainer.fold_text))
+    changes["trainer"] = trainer
     if "control" not in typed and not config.data.can_supply(config.control) and config.data.can_supply(Given):
         say(f"Each vace_video is used as it is, so it must already be the {config.control.name} control of `plates`.")
         changes["control"] = Given()

@@ -19,15 +19,21 @@ class WorkQueue:
 
     ranks: Ranks
     runs: list[list[int]]  # for each group
+    reserved: frozenset[int]  # the first pieces of each run, which no other group takes
     name: str  # in the ranks' store
 
     @classmethod
-    def of(cls, costs: Sequence[float], ranks: Ranks) -> "WorkQueue":
-        """Collective. `costs` has one positive number for each piece."""
+    def of(cls, costs: Sequence[float], ranks: Ranks, head_start: float = 0) -> "WorkQueue":
+        """Collective. `costs` has one positive number for each piece.
+
+        A group that reads ahead asks at once for pieces of the cost `head_start`. They stay its own if it is late.
+        """
         runs, total = [list[int]() for _ in range(ranks.replicas)], sum(costs)
-        for number, end in enumerate(accumulate(costs)):
-            runs[int((end - costs[number] / 2) / total * ranks.replicas)].append(number)
-        return cls(ranks, runs, ranks.run_on_first(lambda: secrets.token_hex(8)))
+        starts = [0, *accumulate(costs)]
+        for number, cost in enumerate(costs):
+            runs[int((starts[number] + cost / 2) / total * ranks.replicas)].append(number)
+        reserved = frozenset(each for run in runs for each in run if starts[each] - starts[run[0]] <= head_start)
+        return cls(ranks, runs, reserved, ranks.run_on_first(lambda: secrets.token_hex(8)))
 
     @property
     def own(self) -> list[int]:
@@ -40,7 +46,7 @@ class WorkQueue:
         yield from (number for number in self.own if groups == 1 or self._taker(number) == me)
         for other in ((me + step) % groups for step in range(1, groups)):
             for number in reversed(self.runs[other]):
-                if (taker := self._taker(number)) == other:
+                if number in self.reserved or (taker := self._taker(number)) == other:
                     break
                 if taker == me:
                     yield number

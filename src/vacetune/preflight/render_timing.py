@@ -82,11 +82,11 @@ def time_host(video: Video, renderer: Renderer, destination: Destination, scratc
     windows = list(footage.plates())
     read = time.perf_counter()
     appearance = footage.appearance(video.look, renderer.sampling)
-    with VideoSink(Video(footage, video.look), appearance, destination, folder) as sink:
-        for number, plates in enumerate(windows):
-            frames = (plates.control if plates.target is None else plates.target)[: plates.real_frames]
-            overlap = footage.settings.overlap_within(footage.window_length) * bool(number)
-            anchor = anchoring(ColourAnchor(frames[0], frames[0]), frames, np.s_[:, :])
-            sink.add(DecodedWindow(frames, plates, list(frames[:overlap]), [anchor] * footage.settings.anchor), 0)
+    sink = VideoSink(Video(footage, video.look), appearance, destination, folder)
+    for number, plates in enumerate(windows):
+        frames = (plates.control if plates.target is None else plates.target)[: plates.real_frames]
+        overlap = footage.settings.overlap_within(footage.window_length) * bool(number)
+        anchor = anchoring(ColourAnchor(frames[0], frames[0]), frames, np.s_[:, :])
+        sink.add(DecodedWindow(frames, plates, list(frames[:overlap]), [anchor] * footage.settings.anchor), 0)
     totals = read - started, time.perf_counter() - read, sum(row.bytes for row in folder.rows())
     return HostCost(*(each / len(spans) for each in totals))

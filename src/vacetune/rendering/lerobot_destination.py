@@ -14,7 +14,7 @@ from vacetune.console import say
 from vacetune.data.lerobot.selection import Selection
 from vacetune.data.lerobot.statistics import histogram_of
 from vacetune.data.lerobot.writing import write_dataset
-from vacetune.data.media.video import read_frames
+from vacetune.data.media.video import all_frames
 from vacetune.data.media.video_writer import H264, PNG, Encoding, video_writer
 from vacetune.rendering.destination import Writer, has_size
 from vacetune.rendering.folder import ManifestRow
@@ -87,9 +87,9 @@ class LeRobotDatasets:
         say(f"Dataset: {self.root / look}")
 
     def _histogram(self, look: str, number: int, camera: str) -> np.ndarray:
-        video, frames = self._file(look, number, camera), range(self.selection.episodes[number].length)
+        video = self._file(look, number, camera)
         memo = Memo(self._unfinished(f".images-{look}"))
-        return np.array(memo.recall("histogram", [video], lambda: histogram_of(read_frames(video, frames)).tolist()))
+        return np.array(memo.recall("histogram", [video], lambda: histogram_of(all_frames(video)).tolist()))
 
     def _unfinished(self, name: str) -> Path:
         return self.root / ".unfinished" / name

@@ -27,7 +27,7 @@ from vacetune.rendering.spool import Spool
 from vacetune.rendering.video_sink import VideoSink
 from vacetune.threads import WorkBehind, read_ahead
 
-_WINDOWS_AHEAD = 2
+WINDOWS_AHEAD = 2
 
 
 class _ReadWindow(NamedTuple):
@@ -56,9 +56,9 @@ class Pipeline:
         """
         with ExitStack() as stack:
             stack.callback(shutil.rmtree, self.scratch, ignore_errors=True)
-            writing = stack.enter_context(_Writing(self.destination, self.folder))
-            writer = stack.enter_context(WorkBehind())
-            read = stack.enter_context(closing(read_ahead(self._read(videos), _WINDOWS_AHEAD)))
+            writing = _Writing(self.destination, self.folder)
+            writer = stack.enter_context(WorkBehind(writing.discard_unfinished))
+            read = stack.enter_context(closing(read_ahead(self._read(videos), WINDOWS_AHEAD)))
 
             def after_pass(note: str) -> None:
                 writer.raise_if_failed()
@@ -112,16 +112,18 @@ class Pipeline:
                 yield first, window, passes
 
 
-class _Writing(ExitStack):
+class _Writing:
     """The video that the writer's thread has open."""
 
     def __init__(self, destination: Destination, folder: RenderFolder) -> None:
-        super().__init__()
         self._destination, self._folder = destination, folder
-        self._open: tuple[Video, VideoSink] | None = None
+        self._sink: VideoSink | None = None
 
     def add(self, video: Video, appearance: Appearance, window: DecodedWindow, passes: int) -> None:
-        if self._open is None or self._open[0] is not video:
-            self.close()
-            self._open = video, self.enter_context(VideoSink(video, appearance, self._destination, self._folder))
-        self._open[1].add(window, passes)
+        if self._sink is None or self._sink.video is not video:
+            self._sink = VideoSink(video, appearance, self._destination, self._folder)
+        self._sink.add(window, passes)
+
+    def discard_unfinished(self) -> None:
+        if self._sink:
+            self._sink.discard()

@@ -11,31 +11,35 @@ from vacetune.rendering.scores import Continuity
 from vacetune.rendering.windows import resized
 
 
-class VideoSink(ExitStack):
-    """Takes the windows of one video in order. If its block ends before the last of them, it leaves no file."""
+class VideoSink:
+    """Takes the windows of one video in order. Its files and its rows appear with the last of them."""
 
     def __init__(self, video: Video, appearance: Appearance, destination: Destination, folder: RenderFolder) -> None:
-        super().__init__()
-        self._video, self._appearance, self._destination, self._folder = video, appearance, destination, folder
+        self._files = ExitStack()
+        self.video, self._appearance, self._destination, self._folder = video, appearance, destination, folder
         outputs = video.footage.outputs
         self._scores = [Continuity() for _ in outputs]
-        self._writers = [self.enter_context(destination.writer(video.look.name, each)) for each in outputs]
+        self._writers = [self._files.enter_context(destination.writer(video.look.name, each)) for each in outputs]
         self._windows_left = len(video.footage.spans)
 
     def add(self, window: DecodedWindow, passes: int) -> None:
         """Finish and write a window's frames. `passes` are those of the denoiser for this video so far."""
         frames = window.finished().frames
-        for output, scores, write in zip(self._video.footage.outputs, self._scores, self._writers, strict=True):
+        for output, scores, write in zip(self.video.footage.outputs, self._scores, self._writers, strict=True):
             scores.add(own := frames[:, *output.region])
             for frame in own:
                 write(resized(frame, output.clip.size))
         self._windows_left -= 1
         if not self._windows_left:
-            self.close()
+            self._files.close()
             self._record(passes)
 
+    def discard(self) -> None:
+        """Remove what has been written of the video, unless it is finished."""
+        self._files.__exit__(GeneratorExit, GeneratorExit(), None)
+
     def _record(self, passes: int) -> None:
-        footage, look = self._video
+        footage, look = self.video
         for output, scores in zip(footage.outputs, self._scores, strict=True):
             row = ManifestRow(
                 clip=footage.whole.id,

@@ -115,7 +115,8 @@ class TwoExperts(ModelConfig):
     def lora_problem(self, loras: "Sequence[StackedLora]") -> str | None:
         shared = {str(lora.path) for lora in loras if not lora.is_paired}
         for one, other in combinations(sorted(shared), 2):
-            if _expert_named(one) and _expert_named(other) and _expert_named(one) != _expert_named(other):
+            stems = {re.sub("high|low", "", Path(each).name.lower()) for each in (one, other)}
+            if len(stems) == 1 and {_expert_named(one), _expert_named(other)} == {"high", "low"}:
                 return (
                     f"sampling.loras would add both {one} and {other} to both experts. Give the pair as one path, "
                     "with {expert} in place of high or low, or {EXPERT} in place of HIGH or LOW."

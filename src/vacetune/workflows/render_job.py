@@ -12,7 +12,7 @@ from vacetune.rendering.chain import Renderer
 from vacetune.rendering.folder import ManifestRow, RenderFolder
 from vacetune.rendering.footage import Video
 from vacetune.rendering.page import write_page
-from vacetune.rendering.pipeline import Pipeline
+from vacetune.rendering.pipeline import WINDOWS_AHEAD, Pipeline
 from vacetune.wan.memory import tokens_of
 from vacetune.workflows.denoisers import Denoisers
 from vacetune.workflows.inference import renderer_of
@@ -46,7 +46,7 @@ class RenderJob:
             f"on {counted(ranks.world_size, 'rank')}"
         )
         renderer = self._renderer(left)
-        queue = WorkQueue.of([len(video.footage.spans) for video in left], ranks)
+        queue = WorkQueue.of([len(video.footage.spans) for video in left], ranks, WINDOWS_AHEAD)
         repeated = {id for id, count in Counter(video.footage.whole.id for video in left).items() if count > 1}
         scratch, writes = self.folder.scratch_dir / f"rank-{ranks.rank}", ranks.sequence_group.is_main
         pipeline = Pipeline(renderer, self.folder, self.plan.destination, scratch, repeated, writes)

@@ -124,3 +124,11 @@ def read_frames(
         pixels = pixels if kind == "rgb" else first_channel(pixels)
         for _ in repeats:
             yield pixels
+
+
+def all_frames(path: Path, kind: Kind = "rgb") -> Iterator[np.ndarray]:
+    """Yield every frame of a video, as `read_frames` gives them."""
+    reformatter = VideoReformatter()
+    for _, frame in _numbered_frames(path, 0, ()):
+        pixels = pixels_of(frame, kind, reformatter)
+        yield pixels if kind == "rgb" else first_channel(pixels)
