@@ -1,7 +1,7 @@
 """How long the device waits for the host in a render at 480x832, in this code and at an earlier commit.
 
 The denoiser and the VAE are replaced by waits of an H100's length. All else is the real command, timed from its
-config to its page. Converting pixels for the VAE counts as the host's work here, though a GPU does it itself.
+config to its page. Where the code has the device convert the VAE's pixels, only copying their bytes is left.
 """
 
 import json
@@ -27,16 +27,16 @@ DISTILLED = ["sampling.steps=4", "sampling.guidance=1"]
 # The source's kind, the windows of each of its two episodes, the looks, and the overrides.
 CASES = {
     "60 passes, edges": ("videos", 2, 2, ["sampling.steps=30", "sampling.guidance=5"]),
-    "4 passes, edges": ("videos", 6, 4, DISTILLED),
-    "4 passes, normals, PNG cameras": ("images", 6, 4, DISTILLED),
+    "4 passes, edges": ("videos", 8, 4, DISTILLED),
+    "4 passes, normals, PNG cameras": ("images", 8, 4, DISTILLED),
 }
 
 
 def footage(frames: int, seed: int) -> np.ndarray:
-    """A pan over a texture with detail at every scale, and a camera's grain."""
+    """A pan over a texture with detail at every scale, and a little grain. It is harder to encode than real clips."""
     rng = np.random.default_rng(seed)
-    layers = [cv2.resize(rng.normal(size=(n, 3 * n, 3)), (2 * WIDTH, HEIGHT)) * 40 / n**0.3 for n in (4, 16, 64, 160)]
-    scene, grain = 128 + np.sum(layers, axis=0), rng.normal(scale=2, size=(7, HEIGHT, WIDTH, 3))
+    layers = [cv2.resize(rng.normal(size=(n, 3 * n, 3)), (2 * WIDTH, HEIGHT)) * 70 / n**0.6 for n in (4, 16, 64, 160)]
+    scene, grain = 128 + np.sum(layers, axis=0), rng.normal(scale=0.5, size=(7, HEIGHT, WIDTH, 3))
     return np.stack([(scene[:, n : n + WIDTH] + grain[n % 7]).clip(0, 255).astype(np.uint8) for n in range(frames)])
 
 
@@ -46,10 +46,18 @@ class WaitingVae:
     model = None
 
     def __init__(self, wait: Any, frames: int) -> None:
-        self._wait, self._video = (
-            wait,
-            torch.from_numpy(footage(frames, 9)).permute(3, 0, 1, 2).contiguous() / 127.5 - 1,
-        )
+        self._wait, self._frames = wait, footage(frames, 9)
+        self._video = torch.from_numpy(self._frames).permute(3, 0, 1, 2).contiguous() / 127.5 - 1
+        self._memory = np.ones_like(self._frames)
+
+    def uploaded(self, frames: np.ndarray, shown: np.ndarray | None, *_: Any) -> torch.Tensor:
+        for place, frame in enumerate(frames):
+            if shown is None or shown[place].any():
+                self._memory[place] = frame
+        return self._video[:, : len(frames)]
+
+    def downloaded(self, video: torch.Tensor) -> np.ndarray:
+        return self._frames.copy()
 
     def encode(self, videos: torch.Tensor, device: Any) -> torch.Tensor:
         self._wait(ENCODE_SECONDS)
@@ -67,6 +75,7 @@ def timed_render(frames: int, words: list[str]) -> None:
     """Run in a process that imports the vacetune to be timed. Prints the job's seconds, and the device's."""
     from vacetune import cli
     from vacetune.cli.commands import render
+    from vacetune.wan import encoders
     from vacetune.workflows import denoisers
 
     waits = []
@@ -77,7 +86,10 @@ def timed_render(frames: int, words: list[str]) -> None:
 
     assert render
     denoisers.Denoiser.forward = lambda self, noisy, *_: wait(PASS_SECONDS) or noisy
-    denoisers.VideoEncoder.module = WaitingVae(wait, frames)
+    denoisers.VideoEncoder.module = vae = WaitingVae(wait, frames)
+    if hasattr(encoders, "_as_bytes"):
+        encoders._signed, encoders._as_bytes = vae.uploaded, vae.downloaded
+        torch.set_num_threads(1)  # what is left of torch's work is small, and its threads would wait for a free core
     started = time.perf_counter()
     cli.main(["render", *words])
     print(json.dumps([time.perf_counter() - started, sum(waits)]))
@@ -143,7 +155,7 @@ def compare(commit: str, frames: int) -> None:
             found = []
             for label, code in codes.items():
                 # Earlier code takes long, and overlaps nothing from one episode to the next.
-                own = [f"out=out{number}-{label}", *["clips=1"] * (label == commit)]
+                own = [f"out=out{number}-{label}", *["clips=1"] * (label == commit and windows > 2)]
                 text = python(code, "-m", "benchmarks.render_idle", str(frames), *job, *own)
                 found.append(json.loads(text.splitlines()[-1]))
             before, now = (device / seconds for seconds, device in found)

@@ -54,7 +54,7 @@ class WorkBehind:
     The thread's last work is `clean_up`, whether or not anything failed.
     """
 
-    def __init__(self, clean_up: Callable[[], None]) -> None:
+    def __init__(self, clean_up: Callable[[], None] = lambda: None) -> None:
         self._pool, self._clean_up = ThreadPoolExecutor(1, "writer"), clean_up
         self._last: Future[None] | None = None
 

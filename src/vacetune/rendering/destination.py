@@ -38,6 +38,10 @@ class Destination(Protocol):
         """The `path` and `bytes` of a video that was just written, and anything else that its row is to say."""
         ...
 
+    def measure(self, look: str, output: Output) -> None:
+        """Do what `finish` will need of a finished video now, while the device is busy."""
+        ...
+
     def finish(self, look: str) -> None:
         """Called on one rank, when all the look's videos are written."""
         ...
@@ -64,6 +68,9 @@ class VideoFiles:
     def described(self, look: str, output: Output) -> dict[str, Any]:
         path = f"{look}/{output.id}.mp4"
         return {"path": path, "bytes": (self.root / path).stat().st_size}
+
+    def measure(self, look: str, output: Output) -> None:
+        """Nothing more is needed of a plain video."""
 
     def finish(self, look: str) -> None:
         """Each video stands by itself."""

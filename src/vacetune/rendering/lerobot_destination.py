@@ -66,13 +66,15 @@ class LeRobotDatasets:
 
     def described(self, look: str, output: Output) -> dict[str, Any]:
         number, camera = self.selection.number_of(output.clip.episode), str(output.clip.camera)
-        self._histogram(look, number, camera)  # now, so that the device doesn't wait for it at the job's end
         return {
             "path": f"{look}/{self.selection.picture_path(number, camera)}",
             "bytes": self._file(look, number, camera).stat().st_size,
             "episode_index": number,
             "source_episode_index": self.selection.episodes[number].episode_index,
         }
+
+    def measure(self, look: str, output: Output) -> None:
+        self._histogram(look, self.selection.number_of(output.clip.episode), str(output.clip.camera))
 
     def finish(self, look: str) -> None:
         if not (self.root / look).exists():

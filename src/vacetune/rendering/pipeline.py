@@ -56,7 +56,7 @@ class Pipeline:
         """
         with ExitStack() as stack:
             stack.callback(shutil.rmtree, self.scratch, ignore_errors=True)
-            writing = _Writing(self.destination, self.folder)
+            writing = _Writing(self.destination, self.folder, stack.enter_context(WorkBehind()))
             writer = stack.enter_context(WorkBehind(writing.discard_unfinished))
             read = stack.enter_context(closing(read_ahead(self._read(videos), WINDOWS_AHEAD)))
 
@@ -115,14 +115,21 @@ class Pipeline:
 class _Writing:
     """The video that the writer's thread has open."""
 
-    def __init__(self, destination: Destination, folder: RenderFolder) -> None:
-        self._destination, self._folder = destination, folder
+    def __init__(self, destination: Destination, folder: RenderFolder, measurer: WorkBehind) -> None:
+        self._destination, self._folder, self._measurer = destination, folder, measurer
         self._sink: VideoSink | None = None
 
     def add(self, video: Video, appearance: Appearance, window: DecodedWindow, passes: int) -> None:
         if self._sink is None or self._sink.video is not video:
             self._sink = VideoSink(video, appearance, self._destination, self._folder)
         self._sink.add(window, passes)
+        if self._sink.is_finished:
+            # It takes as long as the video is, so on this thread it would hold up the next window.
+            self._measurer.submit(partial(self._measure, video))
+
+    def _measure(self, video: Video) -> None:
+        for output in video.footage.outputs:
+            self._destination.measure(video.look.name, output)
 
     def discard_unfinished(self) -> None:
         if self._sink:

@@ -22,6 +22,10 @@ class VideoSink:
         self._writers = [self._files.enter_context(destination.writer(video.look.name, each)) for each in outputs]
         self._windows_left = len(video.footage.spans)
 
+    @property
+    def is_finished(self) -> bool:
+        return not self._windows_left
+
     def add(self, window: DecodedWindow, passes: int) -> None:
         """Finish and write a window's frames. `passes` are those of the denoiser for this video so far."""
         frames = window.finished().frames
@@ -30,7 +34,7 @@ class VideoSink:
             for frame in own:
                 write(resized(frame, output.clip.size))
         self._windows_left -= 1
-        if not self._windows_left:
+        if self.is_finished:
             self._files.close()
             self._record(passes)
 
