@@ -39,5 +39,7 @@ class Validator:
         sets = {LOSS_SET: set_id([case.recipe for case in self.cases], [self._targets, self.scorer.timestep_indices])}
         if thorough and (shown := [case.recipe for case in self.cases[: self.config.samples]]):
             scores |= means(self.scorer.samples(self.denoiser_of, shown, videos).values())
-            sets[SAMPLE_SET] = set_id(shown, [self._targets, self.scorer.sampling.model_dump(mode="json")])
+            # Without the keys that came later, so that a stored run's earlier scores still compare with its next.
+            sampling = self.scorer.sampling.model_dump(mode="json", exclude_defaults=True)
+            sets[SAMPLE_SET] = set_id(shown, [self._targets, sampling])
         return {f"val/{name}": value for name, value in scores.items()} | sets, sorted(videos.glob("[0-9]*.mp4"))
