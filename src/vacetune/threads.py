@@ -1,6 +1,7 @@
 """Work done on threads, ahead of the caller or behind it. Decoding, hashing and file access release the GIL."""
 
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -32,12 +33,18 @@ def prefetch_map(work: Callable[[Item], Result], items: Iterable[Item], workers:
         pool.shutdown(cancel_futures=True)
 
 
+def _give_way() -> None:
+    """Where cores are few, the thread that feeds the device goes first. On Linux a priority is a thread's own."""
+    if sys.platform == "linux":
+        os.nice(5)
+
+
 def read_ahead(items: Generator[Item, None, None], depth: int) -> Generator[Item, None, None]:
     """Run a generator on a thread of its own, at most `depth` items ahead of the caller. No item may be None.
 
     An error of the generator is raised in place of the item that it was making.
     """
-    pool = ThreadPoolExecutor(1, "reader")
+    pool = ThreadPoolExecutor(1, "reader", _give_way)
     try:
         waiting = deque(pool.submit(next, items, None) for _ in range(depth))
         while (item := waiting.popleft().result()) is not None:
@@ -55,7 +62,7 @@ class WorkBehind:
     """
 
     def __init__(self, clean_up: Callable[[], None] = lambda: None) -> None:
-        self._pool, self._clean_up = ThreadPoolExecutor(1, "writer"), clean_up
+        self._pool, self._clean_up = ThreadPoolExecutor(1, "writer", _give_way), clean_up
         self._last: Future[None] | None = None
 
     def submit(self, work: Callable[[], None]) -> None:

@@ -1,7 +1,7 @@
 """Generating a video window by window, each from the last frames of the one before."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 import numpy as np
@@ -10,7 +10,6 @@ from torch import Tensor
 
 from vacetune.cache.store import Parts, TensorStore
 from vacetune.data.grid import Region
-from vacetune.data.tasks import with_given_frames
 from vacetune.data.types import Plates, Size
 from vacetune.distributed.stop import raise_if_stopped
 from vacetune.randomness import seed_for
@@ -107,13 +106,18 @@ class Renderer:
         return plates.target if self._control_is_from_target and plates.target is not None else plates.control
 
     def _encoded(self, plain: Plates, given: np.ndarray | None, number: int, controls: TensorStore | None) -> Parts:
-        plates = plain if given is None else with_given_frames(plain, given)
+        mask, kept = plain.vace_mask, plain.control
+        if given is not None:
+            # As `with_given_frames`, but with no copy of the control, for which the device would wait.
+            kept = np.zeros(kept.shape, np.uint8) if mask is None else kept.copy()
+            mask = np.full(kept.shape[:3], 255, np.uint8) if mask is None else mask.copy()
+            kept[: len(given)], mask[: len(given)] = given, 0
         # Given frames are blanked in the control's latents, so only their count matters there.
         key = digest([number, 0 if given is None else len(given)])
-        control = _stored_or_made(controls, key, partial(self.vae.encode_control, plates))
-        if plates.vace_mask is None:
-            return control | self._blank(len(plates.control), Size(*plates.control.shape[1:3]))
-        return control | self.vae.encode_kept(plates.control, plates.vace_mask)
+        control = _stored_or_made(controls, key, partial(self.vae.encode_control, replace(plain, vace_mask=mask)))
+        if mask is None:
+            return control | self._blank(len(plain.control), Size(*plain.control.shape[1:3]))
+        return control | self.vae.encode_kept(kept, mask)
 
     def _generated(self, condition: Condition, on_pass: Callable[[str], None]) -> np.ndarray:
         device = self.vae.storage.device
