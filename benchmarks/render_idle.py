@@ -1,7 +1,7 @@
 """How long the device waits for the host in a render at 480x832, in this code and at an earlier commit.
 
 The denoiser and the VAE are replaced by waits of an H100's length. All else is the real command, timed from its
-config to its page. Where the code has the device convert the VAE's pixels, only a copy of its input is left.
+config to its page. Where the code has the device convert the VAE's pixels, only copying their bytes is left.
 """
 
 import json
@@ -27,7 +27,7 @@ DISTILLED = ["sampling.steps=4", "sampling.guidance=1"]
 # The source's kind, the windows of each of its two episodes, the looks, and the overrides.
 CASES = {
     "60 passes, edges": ("videos", 2, 2, ["sampling.steps=30", "sampling.guidance=5"]),
-    "4 passes, edges": ("videos", 8, 4, DISTILLED),
+    "4 passes, edges": ("videos", 8, 8, DISTILLED),
     "4 passes, normals, PNG cameras": ("images", 8, 4, DISTILLED),
 }
 
@@ -57,7 +57,7 @@ class WaitingVae:
         return self._video[:, : len(frames)]
 
     def downloaded(self, video: torch.Tensor) -> np.ndarray:
-        return self._frames  # nothing changes them in place, and a GPU's copy engine would do this work
+        return self._frames.copy()
 
     def encode(self, videos: torch.Tensor, device: Any) -> torch.Tensor:
         self._wait(ENCODE_SECONDS)
