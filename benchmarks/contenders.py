@@ -21,7 +21,7 @@ from vacetune.preflight.rehearsal import random_batch
 from vacetune.training.step import train_step
 from vacetune.wan.encoders import VAE_NAMES
 from vacetune.wan.folder import TOKENIZER
-from vacetune.wan.memory import GB
+from vacetune.wan.model.memory import GB
 from vacetune.wan.settings import MINI_FOLDER
 from vacetune.wan.weights import load_weights
 

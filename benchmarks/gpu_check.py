@@ -30,9 +30,9 @@ from vacetune.training import checkpoint_io
 from vacetune.training.model_setup import attention_job
 from vacetune.training.state import TrainState
 from vacetune.training.step import peak_memory_gb, train_step
-from vacetune.wan.kernel_check import kernel_error, tolerance
 from vacetune.wan.loading import empty_denoiser
-from vacetune.wan.memory import GB, HEADROOM, tokens_of
+from vacetune.wan.model.kernel_check import kernel_error, tolerance
+from vacetune.wan.model.memory import GB, HEADROOM, tokens_of
 from vacetune.wan.storage import WeightStorage
 
 TARGET_RATIOS = 3.0, 2.0

@@ -21,11 +21,11 @@ from vacetune.preflight.timing import seconds_of
 from vacetune.rendering.chain import Appearance, Renderer
 from vacetune.rendering.settings import RenderConfig
 from vacetune.training.model_setup import attention_job
-from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.folder import TOKENIZER
-from vacetune.wan.kernel_choice import choose_kernels
 from vacetune.wan.loading import load_for_inference
-from vacetune.wan.memory import tokens_of
+from vacetune.wan.model.denoiser import Denoiser
+from vacetune.wan.model.kernel_choice import choose_kernels
+from vacetune.wan.model.memory import tokens_of
 from vacetune.wan.settings import MINI_FOLDER, SamplingConfig
 from vacetune.wan.storage import WeightStorage
 from vacetune.wan.tokens import load_tokenizer

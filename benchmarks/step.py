@@ -18,7 +18,7 @@ from vacetune.distributed.devices import prepare_card
 from vacetune.preflight.rehearsal import CAPTION_TOKENS
 from vacetune.preflight.timing import matrix_rate, seconds_of
 from vacetune.training.step import peak_memory_gb
-from vacetune.wan.memory import tokens_of
+from vacetune.wan.model.memory import tokens_of
 
 JOB_STEPS, JOB_CLIPS, JOB_VARIANTS = 1000, 100, 4
 Maker = Callable[[Models, Shape], contenders.Contender]

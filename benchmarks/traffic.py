@@ -18,7 +18,7 @@ from benchmarks.models import Models
 from benchmarks.step import parse_shape
 from tests.support import null_gpu
 from vacetune import console
-from vacetune.wan.memory import GB
+from vacetune.wan.model.memory import GB
 
 _PRODUCTS = re.compile(r"^(add|b)?mm_?$|^_addmm|attention|^convolution")
 _NO_KERNEL = re.compile(r"empty|_unsafe_view|^set_$|^record_stream$|^resize_$")

@@ -25,9 +25,9 @@ from vacetune.data.fit import View
 from vacetune.data.types import Plates, Size
 from vacetune.randomness import generator
 from vacetune.wan.batch import Batch, Latents, Sample
-from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.encoders import TextEncoder, VideoEncoder
 from vacetune.wan.folder import ARCHITECTURES, TEXT_ENCODER, TOKENIZER, VAE, ModelFolder
+from vacetune.wan.model.denoiser import Denoiser
 from vacetune.wan.objective import squared_errors
 from vacetune.wan.patch_codec import CHANNELS, blocks_of
 from vacetune.wan.settings import MINI_FOLDER, ModelConfig

@@ -9,7 +9,7 @@ import pytest
 from tests.support.cli import QUICK, column, record, run_in, train, vacetune
 from tests.support.media import BUNDLES, bundle, decode, encode, noise, window
 from vacetune.training import step
-from vacetune.wan.denoiser import Denoiser
+from vacetune.wan.model.denoiser import Denoiser
 from vacetune.wan.objective import schedule
 from vacetune.wan.settings import MINI_FOLDER
 

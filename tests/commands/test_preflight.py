@@ -11,10 +11,10 @@ from tests.support.cli import run_in, train
 from tests.support.media import BUNDLES, bundle, window
 from vacetune.preflight import rehearsal
 from vacetune.training import step
-from vacetune.wan import attention
-from vacetune.wan.denoiser import Denoiser
-from vacetune.wan.kernel_check import kernel_error, tolerance
-from vacetune.wan.kernel_choice import AttentionJob
+from vacetune.wan.model import attention
+from vacetune.wan.model.denoiser import Denoiser
+from vacetune.wan.model.kernel_check import kernel_error, tolerance
+from vacetune.wan.model.kernel_choice import AttentionJob
 from vacetune.workflows import preflight as forecast
 
 

@@ -15,7 +15,7 @@ from tests.support.cli import QUICK, column, record
 from tests.support.depth_model import depth_model
 from tests.support.driver import command
 from tests.support.media import decode, encode, noise
-from vacetune.wan import attention
+from vacetune.wan.model import attention
 
 SWITCHES = {
     "selective": ["memory.recompute=selective"],

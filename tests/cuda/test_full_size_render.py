@@ -15,7 +15,7 @@ from vacetune.distributed.devices import set_determinism
 from vacetune.rendering.chain import Appearance
 from vacetune.wan.adapter_file import DOWN, UP, AdapterWeights
 from vacetune.wan.encoders import VideoEncoder
-from vacetune.wan.memory import GB, tokens_of
+from vacetune.wan.model.memory import GB, tokens_of
 from vacetune.wan.random_weights import RandomWeights
 from vacetune.wan.storage import WeightStorage
 from vacetune.workflows import denoisers

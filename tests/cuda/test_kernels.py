@@ -11,8 +11,8 @@ from tests.support.cli import QUICK, record
 from tests.support.driver import command
 from vacetune.distributed.devices import set_determinism
 from vacetune.distributed.ranks import Ranks
-from vacetune.wan.attention import attend
-from vacetune.wan.kernel_choice import AttentionJob, choose_kernels
+from vacetune.wan.model.attention import attend
+from vacetune.wan.model.kernel_choice import AttentionJob, choose_kernels
 
 # Both call torch's operator as the packages do, and note whether each backward pass was asked to be deterministic.
 FLASH_3 = """

@@ -12,7 +12,7 @@ from tests.support import null_gpu
 from vacetune.preflight.rehearsal import random_batch
 from vacetune.training.step import train_step
 from vacetune.training.uploads import Upload, one_ahead
-from vacetune.wan import offload
+from vacetune.wan.model import offload
 
 SHAPE = parse_shape("5x64x96")
 

@@ -19,8 +19,8 @@ from vacetune.evaluation.validator import Validator
 from vacetune.rendering import chain
 from vacetune.storage.tensors import tensors_digest
 from vacetune.training import checkpoint_io, loop
-from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.encoders import VideoEncoder
+from vacetune.wan.model.denoiser import Denoiser
 
 
 def fail():

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from vacetune.wan import attention
-from vacetune.wan.attention import Kernels, attend
+from vacetune.wan.model import attention
+from vacetune.wan.model.attention import Kernels, attend
 
 
 @pytest.mark.parametrize(("batch", "keys", "calls"), [(1, 300, 2), (2, 300, 4), (1, 20, 1), (2, 20, 2)])

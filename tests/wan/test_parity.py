@@ -12,8 +12,8 @@ from peft import LoraConfig, inject_adapter_in_model
 
 from tests.support import mini
 from tests.support.stock import stock_inputs, stock_pipeline
-from vacetune.wan.attention import Kernels
 from vacetune.wan.batch import Batch
+from vacetune.wan.model.attention import Kernels
 from vacetune.wan.objective import training_loss
 from vacetune.wan.settings import Full
 from vacetune.wan.storage import WeightStorage

@@ -10,9 +10,9 @@ from tests.support import mini
 from tests.support.media import noise
 from tests.support.stock import pipeline_arguments, stock_denoiser, stock_pipeline
 from vacetune.config import load_config
-from vacetune.wan import block
 from vacetune.wan.adapter_file import AdapterWeights
 from vacetune.wan.loading import load_for_inference
+from vacetune.wan.model import block
 from vacetune.wan.sampling import Condition, Prompts, generate
 from vacetune.wan.solvers import UniPC
 

@@ -10,7 +10,7 @@ from vacetune.evaluation.metrics import Scores, means
 from vacetune.evaluation.score_sets import LOSS_SET, SAMPLE_SET, set_id, target_digest
 from vacetune.evaluation.scorer import Scorer
 from vacetune.evaluation.settings import ValidationConfig
-from vacetune.wan.denoiser import Denoiser
+from vacetune.wan.model.denoiser import Denoiser
 from vacetune.wan.settings import ModelConfig
 
 

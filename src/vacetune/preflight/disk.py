@@ -11,7 +11,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from vacetune.cache.size import entry_bytes
 from vacetune.config.schema import RunConfig
 from vacetune.data.recipe import Recipe
-from vacetune.wan.memory import GB, Footprint
+from vacetune.wan.model.memory import GB, Footprint
 from vacetune.wan.weights import Weights
 
 # The most that the published files take for one weight: fp32, or two experts in bf16.

@@ -11,8 +11,8 @@ from vacetune.preflight.timing import seconds_of
 from vacetune.training.state import TrainState
 from vacetune.training.step import train_step
 from vacetune.wan.batch import Batch, Latents, Sample
-from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.encoders import VideoEncoder
+from vacetune.wan.model.denoiser import Denoiser
 from vacetune.wan.objective import squared_errors
 
 CAPTION_TOKENS = 60

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from vacetune import console
-from vacetune.wan.memory import GB
+from vacetune.wan.model.memory import GB
 
 PREFLIGHT_VERSION = 1
 WORTH_SUGGESTING = 1.03

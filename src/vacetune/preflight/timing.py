@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 
 from vacetune.data.types import Shape, Size
-from vacetune.wan.denoiser import Denoiser
-from vacetune.wan.memory import tokens_of
+from vacetune.wan.model.denoiser import Denoiser
+from vacetune.wan.model.memory import tokens_of
 from vacetune.wan.settings import TEXT_TOKENS
 
 

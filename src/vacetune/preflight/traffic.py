@@ -1,7 +1,7 @@
 """The bytes that the ranks exchange in a training step."""
 
 from vacetune.training.model_setup import Layout
-from vacetune.wan.sequence_parallel import shares
+from vacetune.wan.model.sequence_parallel import shares
 
 # Self-attention exchanges q, k, v and its output, and their gradients go back the same way.
 _EXCHANGES_IN_A_BLOCK = 4

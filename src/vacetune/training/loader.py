@@ -14,7 +14,7 @@ from vacetune.threads import prefetch_map
 from vacetune.training.settings import TrainerConfig
 from vacetune.training.uploads import Upload
 from vacetune.wan.batch import Batch, Latents, Sample
-from vacetune.wan.memory import tokens_of
+from vacetune.wan.model.memory import tokens_of
 from vacetune.wan.settings import ObjectiveConfig
 
 _GOLDEN = (math.sqrt(5) - 1) / 2

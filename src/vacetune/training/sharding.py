@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from vacetune.distributed.ranks import Ranks
-from vacetune.wan.block import Block
-from vacetune.wan.denoiser import Denoiser
+from vacetune.wan.model.block import Block
+from vacetune.wan.model.denoiser import Denoiser
 from vacetune.wan.storage import WeightStorage
 
 

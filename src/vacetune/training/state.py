@@ -10,7 +10,7 @@ from vacetune.distributed.ranks import Ranks
 from vacetune.training.ema import Ema
 from vacetune.training.optimizer import build_optimizer
 from vacetune.training.settings import EmaConfig, OptimConfig
-from vacetune.wan.denoiser import Denoiser
+from vacetune.wan.model.denoiser import Denoiser
 
 
 @dataclass

@@ -12,8 +12,8 @@ from torch import Tensor
 from vacetune.errors import Diverged, UserError
 from vacetune.training.state import TrainState
 from vacetune.wan.batch import Batch
-from vacetune.wan.denoiser import Denoiser
-from vacetune.wan.memory import GB
+from vacetune.wan.model.denoiser import Denoiser
+from vacetune.wan.model.memory import GB
 from vacetune.wan.objective import training_loss
 
 

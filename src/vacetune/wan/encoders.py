@@ -16,7 +16,7 @@ from torch.nn import functional
 from vacetune.console import say
 from vacetune.data.types import Plates, Size
 from vacetune.wan.folder import ModelFolder
-from vacetune.wan.memory import HEADROOM
+from vacetune.wan.model.memory import HEADROOM
 from vacetune.wan.storage import WeightStorage
 from vacetune.wan.tokens import load_tokenizer
 from vacetune.wan.vae_tiles import LATENT_PIXELS, Direction, Tiling, tiled, tiling_that_fits, vae_bytes

@@ -11,10 +11,10 @@ from vacetune.distributed.stop import raise_if_stopped
 from vacetune.errors import UserError
 from vacetune.randomness import seed_for
 from vacetune.wan.adapter_file import DOWN, UP, AdapterWeights
-from vacetune.wan.block import Block
-from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.folder import ModelFolder
-from vacetune.wan.offload import Offload
+from vacetune.wan.model.block import Block
+from vacetune.wan.model.denoiser import Denoiser
+from vacetune.wan.model.offload import Offload
 from vacetune.wan.settings import AdapterConfig, Lora, ModelConfig
 from vacetune.wan.storage import WeightStorage
 from vacetune.wan.weights import WeightFiles, Weights

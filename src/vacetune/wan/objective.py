@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vacetune.wan.batch import Batch
-from vacetune.wan.denoiser import Denoiser
+from vacetune.wan.model.denoiser import Denoiser
 from vacetune.wan.settings import ModelConfig
 from vacetune.wan.stock import FlowMatchScheduler
 

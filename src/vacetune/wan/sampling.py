@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from vacetune.wan.batch import Latents, seeded_noise
-from vacetune.wan.constants import Constants
-from vacetune.wan.denoiser import Denoiser
+from vacetune.wan.model.caches import Constants
+from vacetune.wan.model.denoiser import Denoiser
 from vacetune.wan.settings import ModelConfig, SamplingConfig
 from vacetune.wan.skipping import Extrapolation, computed_steps
 from vacetune.wan.solvers import Solver, solver_for

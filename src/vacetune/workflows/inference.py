@@ -17,7 +17,7 @@ from vacetune.runs.changes import differences_at
 from vacetune.runs.record import RunRecord
 from vacetune.settings import Mark
 from vacetune.wan.encoders import VideoEncoder
-from vacetune.wan.memory import tokens_of
+from vacetune.wan.model.memory import tokens_of
 from vacetune.workflows.denoisers import Denoisers
 from vacetune.workflows.hardware import join_ranks
 from vacetune.workflows.inputs import Inputs, open_inputs

@@ -11,7 +11,7 @@ from vacetune.distributed.devices import device_name
 from vacetune.distributed.ranks import Ranks
 from vacetune.training.model_setup import Layout
 from vacetune.wan.encoders import VideoEncoder
-from vacetune.wan.memory import GB
+from vacetune.wan.model.memory import GB
 from vacetune.wan.vae_tiles import Direction, Tiling
 
 

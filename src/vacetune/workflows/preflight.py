@@ -29,9 +29,9 @@ from vacetune.runs import environment
 from vacetune.training.model_setup import Layout, choose_layout, load_state
 from vacetune.wan.encoders import VideoEncoder
 from vacetune.wan.folder import ModelFolder, parts_to_download
-from vacetune.wan.kernel_check import kernel_error, tolerance
 from vacetune.wan.loading import denoiser_files
-from vacetune.wan.memory import GB, tokens_of
+from vacetune.wan.model.kernel_check import kernel_error, tolerance
+from vacetune.wan.model.memory import GB, tokens_of
 from vacetune.wan.random_weights import RandomWeights
 from vacetune.wan.weights import WeightFiles
 from vacetune.workflows.hardware import join_ranks, require_one_job

@@ -23,9 +23,9 @@ from vacetune.rendering.footage import Footage
 from vacetune.rendering.spool import MAX_SPOOL_BYTES, spool_bytes
 from vacetune.runs import environment
 from vacetune.threads import cores
-from vacetune.wan.denoiser import Denoiser
 from vacetune.wan.encoders import VideoEncoder
-from vacetune.wan.memory import GB, tokens_of
+from vacetune.wan.model.denoiser import Denoiser
+from vacetune.wan.model.memory import GB, tokens_of
 from vacetune.wan.storage import WeightStorage
 from vacetune.wan.weights import Weights
 from vacetune.workflows.denoisers import Denoisers

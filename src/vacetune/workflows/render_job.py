@@ -13,7 +13,7 @@ from vacetune.rendering.folder import ManifestRow, RenderFolder
 from vacetune.rendering.footage import Video
 from vacetune.rendering.page import write_page
 from vacetune.rendering.pipeline import WINDOWS_AHEAD, Pipeline
-from vacetune.wan.memory import tokens_of
+from vacetune.wan.model.memory import tokens_of
 from vacetune.workflows.denoisers import Denoisers
 from vacetune.workflows.inference import renderer_of
 from vacetune.workflows.pretrained import Pretrained

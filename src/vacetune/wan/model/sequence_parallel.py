@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
 
 from vacetune.distributed.ranks import Ranks
-from vacetune.wan.attention import Kernels, attend
+from vacetune.wan.model.attention import Kernels, attend
 
 
 def shares(count: int, parts: int) -> list[int]:

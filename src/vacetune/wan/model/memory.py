@@ -12,9 +12,9 @@ from torch import nn
 
 from vacetune.data.types import Shape
 from vacetune.distributed.devices import BYTES_FOR_LIBRARIES
-from vacetune.wan.block import Block, Recompute
-from vacetune.wan.denoiser import Denoiser
-from vacetune.wan.offload import pinned_sizes
+from vacetune.wan.model.block import Block, Recompute
+from vacetune.wan.model.denoiser import Denoiser
+from vacetune.wan.model.offload import pinned_sizes
 from vacetune.wan.settings import TEXT_TOKENS, MemoryConfig
 from vacetune.wan.storage import WeightStorage
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vacetune.wan.kernel_choice import AttentionJob
+from vacetune.wan.model.kernel_choice import AttentionJob
 from vacetune.wan.settings import TEXT_TOKENS, Attention
 
 _QUERIES_AT_ONCE = 2048

@@ -10,7 +10,7 @@ import torch
 from vacetune.console import say
 from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
-from vacetune.wan.attention import Kernels, attend, cudnn_may_fail_at
+from vacetune.wan.model.attention import Kernels, attend, cudnn_may_fail_at
 from vacetune.wan.settings import TEXT_TOKENS, Attention
 
 _FIRST_SOUND_CUDNN = 92600

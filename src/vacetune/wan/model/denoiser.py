@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from vacetune.distributed.ranks import Ranks
-from vacetune.wan.attention import Kernels
-from vacetune.wan.block import Block
-from vacetune.wan.constants import Constants, once
-from vacetune.wan.offload import Offload
-from vacetune.wan.operations import cast_like, linear
-from vacetune.wan.sequence_parallel import TokenSplit, token_split
+from vacetune.wan.model.attention import Kernels
+from vacetune.wan.model.block import Block
+from vacetune.wan.model.caches import Constants, once
+from vacetune.wan.model.offload import Offload
+from vacetune.wan.model.operations import cast_like, linear
+from vacetune.wan.model.sequence_parallel import TokenSplit, token_split
 from vacetune.wan.settings import TEXT_TOKENS
 from vacetune.wan.stock import precompute_freqs_cis_3d, sinusoidal_embedding_1d
 

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from vacetune.wan.attention import Kernels, attend
-from vacetune.wan.constants import Constants, once
-from vacetune.wan.operations import cast_like, layer_norm, linear, modulated_norm, rms_norm, rotate
-from vacetune.wan.sequence_parallel import TokenSplit
+from vacetune.wan.model.attention import Kernels, attend
+from vacetune.wan.model.caches import Constants, once
+from vacetune.wan.model.operations import cast_like, layer_norm, linear, modulated_norm, rms_norm, rotate
+from vacetune.wan.model.sequence_parallel import TokenSplit
 
 # selective: compute the block again in the backward pass, all but its self-attention.
 Recompute = Literal["none", "selective", "full"]

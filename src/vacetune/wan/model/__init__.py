@@ -1,0 +1,1 @@
+"""The denoiser: its blocks, attention kernels, offloading, sequence parallelism and memory estimate."""
