@@ -20,10 +20,10 @@ from vacetune.data.types import Plates, Shape
 from vacetune.preflight.rehearsal import random_batch
 from vacetune.training.step import train_step
 from vacetune.wan.encoders import VAE_NAMES
-from vacetune.wan.folder import TOKENIZER
 from vacetune.wan.model.memory import GB
 from vacetune.wan.settings import MINI_FOLDER
-from vacetune.wan.weights import load_weights
+from vacetune.wan.weights.files import load_weights
+from vacetune.wan.weights.folder import TOKENIZER
 
 # FlashAttention 4 installs as `flash_attn` too, and DiffSynth takes it for version 2.
 wan_video_dit.FLASH_ATTN_2_AVAILABLE = hasattr(sys.modules.get("flash_attn"), "flash_attn_func")

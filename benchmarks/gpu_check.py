@@ -30,10 +30,10 @@ from vacetune.training import checkpoint_io
 from vacetune.training.model_setup import attention_job
 from vacetune.training.state import TrainState
 from vacetune.training.step import peak_memory_gb, train_step
-from vacetune.wan.loading import empty_denoiser
 from vacetune.wan.model.kernel_check import kernel_error, tolerance
 from vacetune.wan.model.memory import GB, HEADROOM, tokens_of
-from vacetune.wan.storage import WeightStorage
+from vacetune.wan.weights.loading import empty_denoiser
+from vacetune.wan.weights.storage import WeightStorage
 
 TARGET_RATIOS = 3.0, 2.0
 MEMORY_CASES = [("1.3b", 16, {}), ("14b", 80, {}), ("14b", 24, {"stream_blocks": True, "offload_activations": True})]

@@ -20,8 +20,8 @@ from vacetune.training.step import train_step
 from vacetune.wan.encoders import VideoEncoder
 from vacetune.wan.model.memory import GB
 from vacetune.wan.objective import squared_errors
-from vacetune.wan.random_weights import RandomWeights
-from vacetune.wan.storage import WeightStorage
+from vacetune.wan.weights.random_weights import RandomWeights
+from vacetune.wan.weights.storage import WeightStorage
 
 AT_720P = "size.height=720 size.width=1280"
 # The card, the ranks, and the overrides.

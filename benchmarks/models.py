@@ -14,11 +14,11 @@ from vacetune.training.model_setup import Layout, choose_layout, load_state
 from vacetune.training.settings import EmaConfig, OptimConfig, TrainerConfig
 from vacetune.training.state import TrainState
 from vacetune.wan.encoders import TextEncoder, VideoEncoder
-from vacetune.wan.folder import TOKENIZER, ModelFolder
-from vacetune.wan.random_weights import RandomWeights
 from vacetune.wan.settings import MINI_FOLDER, AdapterConfig, Lora, MemoryConfig, ModelConfig
-from vacetune.wan.storage import WeightStorage
-from vacetune.wan.weights import WeightFiles, Weights
+from vacetune.wan.weights.files import WeightFiles, Weights
+from vacetune.wan.weights.folder import TOKENIZER, ModelFolder
+from vacetune.wan.weights.random_weights import RandomWeights
+from vacetune.wan.weights.storage import WeightStorage
 
 WIDTHS = {"1.3b": 1536, "14b": 5120}
 RECIPE_LORA = Lora(init=None, rank=32, alpha=32, targets="q,k,v,o,ffn.0,ffn.2")

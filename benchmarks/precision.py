@@ -10,8 +10,8 @@ from benchmarks.step import parse_shape
 from vacetune import console
 from vacetune.data.types import Shape
 from vacetune.preflight.rehearsal import random_batch
-from vacetune.wan.loading import empty_denoiser, load_for_training
-from vacetune.wan.storage import WeightStorage
+from vacetune.wan.weights.loading import empty_denoiser, load_for_training
+from vacetune.wan.weights.storage import WeightStorage
 
 
 def prediction_and_gradients(models: Models, shape: Shape, storage: WeightStorage) -> tuple[torch.Tensor, torch.Tensor]:

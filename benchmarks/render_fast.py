@@ -25,10 +25,10 @@ from vacetune.preflight.timing import seconds_of
 from vacetune.rendering.windows import resized
 from vacetune.wan.batch import Latents
 from vacetune.wan.encoders import TextEncoder
-from vacetune.wan.folder import ModelFolder
 from vacetune.wan.sampling import Condition, Prompts, generate
 from vacetune.wan.settings import MINI_FOLDER, TEXT_TOKENS, ModelConfig, SamplingConfig
-from vacetune.wan.storage import WeightStorage
+from vacetune.wan.weights.folder import ModelFolder
+from vacetune.wan.weights.storage import WeightStorage
 
 THRESHOLDS = (0.05, 0.1, 0.2)
 # From a seed to the video, and the passes that it took.

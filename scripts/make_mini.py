@@ -26,13 +26,13 @@ from vacetune.data.types import Plates, Size
 from vacetune.randomness import generator
 from vacetune.wan.batch import Batch, Latents, Sample
 from vacetune.wan.encoders import TextEncoder, VideoEncoder
-from vacetune.wan.folder import ARCHITECTURES, TEXT_ENCODER, TOKENIZER, VAE, ModelFolder
 from vacetune.wan.model.denoiser import Denoiser
 from vacetune.wan.objective import squared_errors
 from vacetune.wan.patch_codec import CHANNELS, blocks_of
 from vacetune.wan.settings import MINI_FOLDER, ModelConfig
-from vacetune.wan.storage import WeightStorage
-from vacetune.wan.weights import layout_hash
+from vacetune.wan.weights.files import layout_hash
+from vacetune.wan.weights.folder import ARCHITECTURES, TEXT_ENCODER, TOKENIZER, VAE, ModelFolder
+from vacetune.wan.weights.storage import WeightStorage
 
 # Far from the demo's own seed, so that the default run meets only new scenes.
 SEED = 20_000

@@ -29,7 +29,7 @@ from vacetune.rendering.windows import fitted, resized
 from vacetune.storage.memo import Memo
 from vacetune.wan.encoders import TextEncoder, VideoEncoder
 from vacetune.wan.model.memory import tokens_of
-from vacetune.wan.storage import WeightStorage
+from vacetune.wan.weights.storage import WeightStorage
 from vacetune.workflows.denoisers import Denoisers
 from vacetune.workflows.inference import renderer_of, require_trained_preprocessing
 from vacetune.workflows.pretrained import explain_out_of_memory, find_or_download

@@ -16,7 +16,7 @@ from tests.support.stock import stock_denoiser, stock_pipeline
 from vacetune.config import load_config
 from vacetune.training.checkpoint_io import read_weights
 from vacetune.wan.batch import Batch
-from vacetune.wan.loading import load_for_inference
+from vacetune.wan.weights.loading import load_for_inference
 
 BATCH = Batch.of([mini.sample_of(mini.random_plates())])
 TIMESTEP = torch.tensor([612.5])

@@ -16,8 +16,8 @@ from vacetune.rendering.chain import Appearance
 from vacetune.wan.adapter_file import DOWN, UP, AdapterWeights
 from vacetune.wan.encoders import VideoEncoder
 from vacetune.wan.model.memory import GB, tokens_of
-from vacetune.wan.random_weights import RandomWeights
-from vacetune.wan.storage import WeightStorage
+from vacetune.wan.weights.random_weights import RandomWeights
+from vacetune.wan.weights.storage import WeightStorage
 from vacetune.workflows import denoisers
 from vacetune.workflows.inference import renderer_of
 

@@ -6,11 +6,11 @@ import torch
 from vacetune.data.types import Plates
 from vacetune.wan.batch import Latents, Sample
 from vacetune.wan.encoders import TextEncoder, VideoEncoder
-from vacetune.wan.folder import ModelFolder
-from vacetune.wan.loading import empty_denoiser, load_for_training
 from vacetune.wan.settings import MINI_FOLDER, Lora, ModelConfig
-from vacetune.wan.storage import WeightStorage
-from vacetune.wan.weights import WeightFiles
+from vacetune.wan.weights.files import WeightFiles
+from vacetune.wan.weights.folder import ModelFolder
+from vacetune.wan.weights.loading import empty_denoiser, load_for_training
+from vacetune.wan.weights.storage import WeightStorage
 
 CPU = torch.device("cpu")
 FP32 = WeightStorage(CPU, torch.float32)

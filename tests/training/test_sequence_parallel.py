@@ -21,9 +21,9 @@ from vacetune.preflight.rehearsal import random_batch
 from vacetune.preflight.traffic import exchanged_bytes
 from vacetune.training.model_setup import choose_layout, load_state
 from vacetune.training.step import train_step
-from vacetune.wan.folder import ModelFolder
-from vacetune.wan.loading import denoiser_files
 from vacetune.wan.model import sequence_parallel
+from vacetune.wan.weights.folder import ModelFolder
+from vacetune.wan.weights.loading import denoiser_files
 
 # The miniature has 3 heads. These have 72, 15 and 1 tokens.
 SHAPES = [Shape(5, Size(64, 96), 1), Shape(1, Size(48, 80), 0), Shape(1, Size(16, 16), 0)]

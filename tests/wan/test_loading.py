@@ -18,10 +18,10 @@ from vacetune.config import load_config
 from vacetune.distributed.ranks import Ranks
 from vacetune.training import model_setup
 from vacetune.wan import encoders
-from vacetune.wan.folder import ModelFolder
-from vacetune.wan.loading import empty_denoiser, load_for_training
 from vacetune.wan.settings import MINI_FOLDER
-from vacetune.wan.storage import WeightStorage
+from vacetune.wan.weights.folder import ModelFolder
+from vacetune.wan.weights.loading import empty_denoiser, load_for_training
+from vacetune.wan.weights.storage import WeightStorage
 from vacetune.workflows import pretrained
 
 DENOISER, TEXT_ENCODER = "diffusion_pytorch_model", "models_t5_umt5-xxl-enc-bf16"

@@ -16,7 +16,7 @@ from vacetune.wan.batch import Batch
 from vacetune.wan.model.attention import Kernels
 from vacetune.wan.objective import training_loss
 from vacetune.wan.settings import Full
-from vacetune.wan.storage import WeightStorage
+from vacetune.wan.weights.storage import WeightStorage
 
 DEVICE = torch.device(os.environ.get("VACETUNE_TEST_DEVICE", "cpu"))
 TOLERANCE = {torch.float32: 1e-4 if DEVICE.type == "cpu" else 5e-3, torch.bfloat16: 4e-2}

@@ -6,7 +6,7 @@ from tests.support import mini
 from tests.support.cli import QUICK, column, train, vacetune
 from vacetune.wan.batch import Batch
 from vacetune.wan.encoders import TextEncoder
-from vacetune.wan.storage import WeightStorage
+from vacetune.wan.weights.storage import WeightStorage
 
 
 class Products(TorchDispatchMode):
@@ -38,7 +38,7 @@ def test_a_cpu_without_bf16_multiplies_in_fp32_and_stores_bf16(demo, monkeypatch
 
 @torch.no_grad()
 def test_wans_precision_keeps_the_residual_stream_in_fp32_and_is_closer_to_fp32(monkeypatch):
-    monkeypatch.setattr("vacetune.wan.storage.has_bf16", lambda device: True)
+    monkeypatch.setattr("vacetune.wan.weights.storage.has_bf16", lambda device: True)
     batch, streams = Batch.of([mini.sample_of(mini.random_plates())]), []
 
     def prediction(dtype, wan_precision):

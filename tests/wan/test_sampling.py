@@ -11,10 +11,10 @@ from tests.support.media import noise
 from tests.support.stock import pipeline_arguments, stock_denoiser, stock_pipeline
 from vacetune.config import load_config
 from vacetune.wan.adapter_file import AdapterWeights
-from vacetune.wan.loading import load_for_inference
 from vacetune.wan.model import block
 from vacetune.wan.sampling import Condition, Prompts, generate
 from vacetune.wan.solvers import UniPC
+from vacetune.wan.weights.loading import load_for_inference
 
 OPTIONS = {"seed": 7, "steps": 5, "guidance": 3.0, "shift": 4.0}
 

@@ -14,11 +14,11 @@ from transformers import UMT5Config, UMT5EncoderModel
 from tests.support import mini
 from tests.support.cli import QUICK, adapter, column, run_in, train, vacetune
 from vacetune.config import load_config
-from vacetune.wan.checkpoint_keys import published_key
 from vacetune.wan.encoders import TextEncoder
-from vacetune.wan.folder import TEXT_ENCODER, TOKENIZER, VAE, ModelFolder
 from vacetune.wan.settings import MINI_FOLDER
 from vacetune.wan.tokens import load_tokenizer
+from vacetune.wan.weights.checkpoint_keys import published_key
+from vacetune.wan.weights.folder import TEXT_ENCODER, TOKENIZER, VAE, ModelFolder
 
 SIZES = {"vocab_size": 259, "d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 1, "num_heads": 2}
 

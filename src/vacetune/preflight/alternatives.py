@@ -8,12 +8,12 @@ import torch
 from vacetune.distributed.devices import set_determinism
 from vacetune.preflight.timing import warm_seconds_of
 from vacetune.training.model_setup import Layout
-from vacetune.wan.loading import empty_denoiser
 from vacetune.wan.model.block import Block
 from vacetune.wan.model.kernel_choice import AttentionJob
 from vacetune.wan.model.sequence_parallel import TokenSplit
 from vacetune.wan.settings import TEXT_TOKENS, Attention
-from vacetune.wan.weights import Weights, load_weights
+from vacetune.wan.weights.files import Weights, load_weights
+from vacetune.wan.weights.loading import empty_denoiser
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from vacetune.cache.size import entry_bytes
 from vacetune.config.schema import RunConfig
 from vacetune.data.recipe import Recipe
 from vacetune.wan.model.memory import GB, Footprint
-from vacetune.wan.weights import Weights
+from vacetune.wan.weights.files import Weights
 
 # The most that the published files take for one weight: fp32, or two experts in bf16.
 _DOWNLOAD_BYTES_FOR_A_WEIGHT = {"denoiser": 4, "vae": 4, "text_encoder": 2}

@@ -19,14 +19,14 @@ from vacetune.training.sharding import sharder
 from vacetune.training.state import TrainState
 from vacetune.wan.adapter_file import AdapterWeights
 from vacetune.wan.encoders import VideoEncoder
-from vacetune.wan.loading import add_adapter, empty_denoiser, load_for_training
 from vacetune.wan.model.attention import Kernels
 from vacetune.wan.model.denoiser import Denoiser
 from vacetune.wan.model.kernel_choice import AttentionJob, choose_kernels
 from vacetune.wan.model.memory import GB, Footprint, Recomputation, device_budget, tokens_of
 from vacetune.wan.settings import AdapterConfig, Full, MemoryConfig, ModelConfig
-from vacetune.wan.storage import WeightStorage
-from vacetune.wan.weights import Weights
+from vacetune.wan.weights.files import Weights
+from vacetune.wan.weights.loading import add_adapter, empty_denoiser, load_for_training
+from vacetune.wan.weights.storage import WeightStorage
 
 LARGE_WIDTH = 5120
 

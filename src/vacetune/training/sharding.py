@@ -9,7 +9,7 @@ from torch import nn
 from vacetune.distributed.ranks import Ranks
 from vacetune.wan.model.block import Block
 from vacetune.wan.model.denoiser import Denoiser
-from vacetune.wan.storage import WeightStorage
+from vacetune.wan.weights.storage import WeightStorage
 
 
 def sharder(ranks: Ranks, storage: WeightStorage, shards_trainable: bool) -> Callable[[nn.Module], None]:

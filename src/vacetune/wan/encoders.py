@@ -15,12 +15,12 @@ from torch.nn import functional
 
 from vacetune.console import say
 from vacetune.data.types import Plates, Size
-from vacetune.wan.folder import ModelFolder
 from vacetune.wan.model.memory import HEADROOM
-from vacetune.wan.storage import WeightStorage
 from vacetune.wan.tokens import load_tokenizer
 from vacetune.wan.vae_tiles import LATENT_PIXELS, Direction, Tiling, tiled, tiling_that_fits, vae_bytes
-from vacetune.wan.weights import WeightFiles, Weights, load_weights
+from vacetune.wan.weights.files import WeightFiles, Weights, load_weights
+from vacetune.wan.weights.folder import ModelFolder
+from vacetune.wan.weights.storage import WeightStorage
 
 VAE_NAMES = ("wan_video_vae", "patch_codec")
 

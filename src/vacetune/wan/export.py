@@ -10,11 +10,11 @@ from torch import Tensor
 from vacetune.storage.files import atomic_write, scratch_beside, visible_entries, write_json
 from vacetune.storage.tensors import save_tensors
 from vacetune.wan.adapter_file import AdapterWeights
-from vacetune.wan.folder import ARCHITECTURES, TEXT_ENCODER, TOKENIZER, VAE, ModelFolder
 from vacetune.wan.key_mapping import Runtime, key_for
-from vacetune.wan.loading import denoiser_files
 from vacetune.wan.settings import ModelConfig
-from vacetune.wan.weights import WeightFiles
+from vacetune.wan.weights.files import WeightFiles
+from vacetune.wan.weights.folder import ARCHITECTURES, TEXT_ENCODER, TOKENIZER, VAE, ModelFolder
+from vacetune.wan.weights.loading import denoiser_files
 
 
 def export_adapter(adapter_weights: AdapterWeights, runtime: Runtime, out: Path, metadata: dict[str, str]) -> None:

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from vacetune.errors import UserError
 from vacetune.wan.adapter_file import peft_alpha
-from vacetune.wan.checkpoint_keys import published_key
 from vacetune.wan.key_mapping import without_prefix
 from vacetune.wan.settings import ModelConfig, StackedLora
-from vacetune.wan.weights import Weights, reading
+from vacetune.wan.weights.checkpoint_keys import published_key
+from vacetune.wan.weights.files import Weights, reading
 
 _KEY = re.compile(r"(?P<module>.+?)\.(?P<part>alpha|diff(_b|_m)?|lora[._](A|B|down|up))(\.default)?(\.weight)?")
 # What each kind of tensor is to a weight, and the names that this weight may have after its module's.

@@ -6,8 +6,8 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from vacetune.errors import UserError
-from vacetune.wan.folder import ModelFolder
 from vacetune.wan.settings import TEXT_TOKENS, ModelConfig
+from vacetune.wan.weights.folder import ModelFolder
 
 BYTES_IN_A_TOKEN = 4
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from vacetune.config.schema import RunConfig
 from vacetune.distributed.stop import deferred_stops
 from vacetune.errors import UserError
-from vacetune.wan.folder import ModelFolder
+from vacetune.wan.weights.folder import ModelFolder
 from vacetune.workflows.hardware import join_ranks
 from vacetune.workflows.inputs import Inputs, open_inputs
 from vacetune.workflows.pretrained import Pretrained, explain_out_of_memory

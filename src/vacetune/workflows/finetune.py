@@ -29,10 +29,10 @@ from vacetune.training.state import TrainState
 from vacetune.training.tracker import Tracker
 from vacetune.training.wandb_run import WandbRun
 from vacetune.wan.adapter_file import AdapterWeights
-from vacetune.wan.loading import denoiser_files, load_for_inference
 from vacetune.wan.model.denoiser import Denoiser
 from vacetune.wan.objective import timestep_indices_of
 from vacetune.wan.settings import ModelConfig
+from vacetune.wan.weights.loading import denoiser_files, load_for_inference
 from vacetune.workflows.cache import fill_for_training
 from vacetune.workflows.inputs import Inputs
 from vacetune.workflows.memory_plan import announce_layout, keep_tiles

@@ -28,12 +28,12 @@ from vacetune.preflight.traffic import exchanged_bytes
 from vacetune.runs import environment
 from vacetune.training.model_setup import Layout, choose_layout, load_state
 from vacetune.wan.encoders import VideoEncoder
-from vacetune.wan.folder import ModelFolder, parts_to_download
-from vacetune.wan.loading import denoiser_files
 from vacetune.wan.model.kernel_check import kernel_error, tolerance
 from vacetune.wan.model.memory import GB, tokens_of
-from vacetune.wan.random_weights import RandomWeights
-from vacetune.wan.weights import WeightFiles
+from vacetune.wan.weights.files import WeightFiles
+from vacetune.wan.weights.folder import ModelFolder, parts_to_download
+from vacetune.wan.weights.loading import denoiser_files
+from vacetune.wan.weights.random_weights import RandomWeights
 from vacetune.workflows.hardware import join_ranks, require_one_job
 from vacetune.workflows.inputs import Inputs, open_inputs
 from vacetune.workflows.memory_plan import announce_layout, peak_bytes

@@ -26,8 +26,8 @@ from vacetune.threads import cores
 from vacetune.wan.encoders import VideoEncoder
 from vacetune.wan.model.denoiser import Denoiser
 from vacetune.wan.model.memory import GB, tokens_of
-from vacetune.wan.storage import WeightStorage
-from vacetune.wan.weights import Weights
+from vacetune.wan.weights.files import Weights
+from vacetune.wan.weights.storage import WeightStorage
 from vacetune.workflows.denoisers import Denoisers
 from vacetune.workflows.inference import renderer_of
 from vacetune.workflows.preflight import random_weights, reporting

@@ -18,11 +18,11 @@ from vacetune.errors import UserError
 from vacetune.evaluation.scorer import Scorer
 from vacetune.storage.memo import Memo
 from vacetune.wan.encoders import VAE_NAMES, TextEncoder, VideoEncoder
-from vacetune.wan.folder import ModelFolder
-from vacetune.wan.loading import denoiser_files
 from vacetune.wan.settings import ModelConfig
-from vacetune.wan.storage import WeightStorage
-from vacetune.wan.weights import WeightFiles
+from vacetune.wan.weights.files import WeightFiles
+from vacetune.wan.weights.folder import ModelFolder
+from vacetune.wan.weights.loading import denoiser_files
+from vacetune.wan.weights.storage import WeightStorage
 from vacetune.workflows.inputs import Inputs
 
 

@@ -16,7 +16,7 @@ from vacetune.wan.model.block import Block, Recompute
 from vacetune.wan.model.denoiser import Denoiser
 from vacetune.wan.model.offload import pinned_sizes
 from vacetune.wan.settings import TEXT_TOKENS, MemoryConfig
-from vacetune.wan.storage import WeightStorage
+from vacetune.wan.weights.storage import WeightStorage
 
 GB = 1e9
 # The share of the free memory that a plan may use. The rest is for the allocator's fragments and libraries' workspaces.

@@ -11,13 +11,13 @@ from vacetune.distributed.stop import raise_if_stopped
 from vacetune.errors import UserError
 from vacetune.randomness import seed_for
 from vacetune.wan.adapter_file import DOWN, UP, AdapterWeights
-from vacetune.wan.folder import ModelFolder
 from vacetune.wan.model.block import Block
 from vacetune.wan.model.denoiser import Denoiser
 from vacetune.wan.model.offload import Offload
 from vacetune.wan.settings import AdapterConfig, Lora, ModelConfig
-from vacetune.wan.storage import WeightStorage
-from vacetune.wan.weights import WeightFiles, Weights
+from vacetune.wan.weights.files import WeightFiles, Weights
+from vacetune.wan.weights.folder import ModelFolder
+from vacetune.wan.weights.storage import WeightStorage
 
 PUBLISHED_WIDTHS = {1536: "vace_1_3b", 5120: "vace_14b"}
 

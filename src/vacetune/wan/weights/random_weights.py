@@ -7,7 +7,7 @@ import torch
 
 from vacetune.randomness import seed_for
 from vacetune.wan.stock import MODEL_CONFIGS
-from vacetune.wan.weights import Weights, empty_module
+from vacetune.wan.weights.files import Weights, empty_module
 
 # DiffSynth's registry hash of each published part; the denoisers by their width.
 _DENOISER_HASHES = {1536: "a61453409b67cd3246cf0c3bebad47ba", 5120: "7a513e1f257a861512b1afd387a8ecd9"}

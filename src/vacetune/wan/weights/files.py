@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 from vacetune.errors import UserError
 from vacetune.storage.files import read_json
-from vacetune.wan.checkpoint_keys import published_key
-from vacetune.wan.folder import ARCHITECTURES, ModelFolder
 from vacetune.wan.stock import MODEL_CONFIGS, convert_keys_dict_to_single_str, skip_model_initialization
+from vacetune.wan.weights.checkpoint_keys import published_key
+from vacetune.wan.weights.folder import ARCHITECTURES, ModelFolder
 
 # A model folder can describe its sizes, but it can't name code to run.
 _CLASSES = {

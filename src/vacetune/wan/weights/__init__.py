@@ -1,0 +1,1 @@
+"""Finding, reading and placing a model's weights."""
