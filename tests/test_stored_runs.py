@@ -19,7 +19,7 @@ from vacetune.data import control
 from vacetune.data.media import inspection
 from vacetune.data.sources.base import FIRST_RULES
 from vacetune.storage import migrations
-from vacetune.wan.adapter_file import AdapterWeights
+from vacetune.wan.adapters.adapter_file import AdapterWeights
 from vacetune.wan.settings import MINI_FOLDER
 
 EVERY_CLASS = ROOT / "tests/fixtures/format-1-every-class"

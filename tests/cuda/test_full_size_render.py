@@ -13,7 +13,7 @@ from vacetune.config import load_config
 from vacetune.data.types import Plates, Shape, Size
 from vacetune.distributed.devices import set_determinism
 from vacetune.rendering.chain import Appearance
-from vacetune.wan.adapter_file import DOWN, UP, AdapterWeights
+from vacetune.wan.adapters.adapter_file import DOWN, UP, AdapterWeights
 from vacetune.wan.encoders import VideoEncoder
 from vacetune.wan.model.memory import GB, tokens_of
 from vacetune.wan.weights.random_weights import RandomWeights

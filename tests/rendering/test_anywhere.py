@@ -19,7 +19,7 @@ from tests.support.media import decode, encode, noise
 from vacetune.config import load_config
 from vacetune.data.media.video_writer import write_video
 from vacetune.data.types import Size
-from vacetune.wan import comfyui
+from vacetune.wan.adapters import comfyui
 
 
 def export(run, format="comfyui"):

@@ -10,7 +10,7 @@ from tests.support import mini
 from tests.support.media import noise
 from tests.support.stock import pipeline_arguments, stock_denoiser, stock_pipeline
 from vacetune.config import load_config
-from vacetune.wan.adapter_file import AdapterWeights
+from vacetune.wan.adapters.adapter_file import AdapterWeights
 from vacetune.wan.model import block
 from vacetune.wan.sampling import Condition, Prompts, generate
 from vacetune.wan.solvers import UniPC

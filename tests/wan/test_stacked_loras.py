@@ -10,7 +10,7 @@ from tests.support.media import decode
 from tests.support.stock import stock_pipeline
 from vacetune.config import load_config
 from vacetune.errors import UserError
-from vacetune.wan.stacked_loras import StackedWeights
+from vacetune.wan.adapters.stacked_loras import StackedWeights
 
 BASE = mini.files()
 DIFFS = {

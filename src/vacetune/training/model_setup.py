@@ -17,7 +17,7 @@ from vacetune.training.optimizer import state_copies, works_on_shards
 from vacetune.training.settings import EmaConfig, OptimConfig, TrainerConfig
 from vacetune.training.sharding import sharder
 from vacetune.training.state import TrainState
-from vacetune.wan.adapter_file import AdapterWeights
+from vacetune.wan.adapters.adapter_file import AdapterWeights
 from vacetune.wan.encoders import VideoEncoder
 from vacetune.wan.model.attention import Kernels
 from vacetune.wan.model.denoiser import Denoiser

@@ -8,13 +8,13 @@ from vacetune.config.schema import RunConfig
 from vacetune.console import say, warn
 from vacetune.distributed.ranks import Ranks
 from vacetune.training.model_setup import attention_job
+from vacetune.wan.adapters.stacked_loras import StackedWeights
 from vacetune.wan.encoders import VideoEncoder
 from vacetune.wan.model.attention import Kernels
 from vacetune.wan.model.denoiser import Denoiser
 from vacetune.wan.model.kernel_choice import choose_kernels
 from vacetune.wan.model.memory import GB, Footprint, card_budget
 from vacetune.wan.settings import ModelConfig
-from vacetune.wan.stacked_loras import StackedWeights
 from vacetune.wan.weights.files import Weights
 from vacetune.wan.weights.folder import ModelFolder
 from vacetune.wan.weights.loading import denoiser_files, empty_denoiser, load_for_inference

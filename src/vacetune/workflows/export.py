@@ -15,9 +15,9 @@ from vacetune.runs.adapter_record import provenance, usage
 from vacetune.storage.files import write_json, write_text
 from vacetune.storage.memo import Memo
 from vacetune.storage.migrations import ADAPTER_VERSION
-from vacetune.wan import comfyui
-from vacetune.wan.export import export_adapter, export_merged, export_single_file
-from vacetune.wan.key_mapping import Runtime
+from vacetune.wan.adapters import comfyui
+from vacetune.wan.adapters.export import export_adapter, export_merged, export_single_file
+from vacetune.wan.adapters.key_mapping import Runtime
 from vacetune.workflows.pretrained import find_or_download
 from vacetune.workflows.trained_run import TrainedRun, open_experts
 

@@ -28,7 +28,7 @@ from vacetune.training.settings import Wandb
 from vacetune.training.state import TrainState
 from vacetune.training.tracker import Tracker
 from vacetune.training.wandb_run import WandbRun
-from vacetune.wan.adapter_file import AdapterWeights
+from vacetune.wan.adapters.adapter_file import AdapterWeights
 from vacetune.wan.model.denoiser import Denoiser
 from vacetune.wan.objective import timestep_indices_of
 from vacetune.wan.settings import ModelConfig

@@ -11,7 +11,7 @@ from vacetune.runs.folder import RunFolder, step_dirs
 from vacetune.runs.record import RunRecord, RunResult
 from vacetune.storage.tensors import tensors_digest
 from vacetune.training import checkpoint_io
-from vacetune.wan.adapter_file import AdapterWeights
+from vacetune.wan.adapters.adapter_file import AdapterWeights
 
 
 def write_results(folder: RunFolder, config: RunConfig, record: RunRecord) -> RunResult:

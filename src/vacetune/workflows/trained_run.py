@@ -13,7 +13,7 @@ from vacetune.runs.record import RunRecord
 from vacetune.settings import Mark
 from vacetune.storage.tensors import tensors_digest
 from vacetune.training import checkpoint_io
-from vacetune.wan.adapter_file import AdapterWeights
+from vacetune.wan.adapters.adapter_file import AdapterWeights
 from vacetune.wan.settings import ModelConfig
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from vacetune.distributed.stop import raise_if_stopped
 from vacetune.errors import UserError
 from vacetune.randomness import seed_for
-from vacetune.wan.adapter_file import DOWN, UP, AdapterWeights
+from vacetune.wan.adapters.adapter_file import DOWN, UP, AdapterWeights
 from vacetune.wan.model.block import Block
 from vacetune.wan.model.denoiser import Denoiser
 from vacetune.wan.model.offload import Offload

@@ -13,7 +13,7 @@ from vacetune.errors import UserError
 from vacetune.storage.files import atomic_write
 from vacetune.storage.migrations import ADAPTER_VERSION, migrate_adapter_metadata
 from vacetune.storage.tensors import save_tensors
-from vacetune.wan.key_mapping import published_name
+from vacetune.wan.adapters.key_mapping import published_name
 from vacetune.wan.settings import AdapterConfig, Lora
 from vacetune.wan.weights.checkpoint_keys import published_key
 from vacetune.wan.weights.files import reading

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from vacetune.storage.files import atomic_write, scratch_beside, visible_entries, write_json
 from vacetune.storage.tensors import save_tensors
-from vacetune.wan.adapter_file import AdapterWeights
-from vacetune.wan.key_mapping import Runtime, key_for
+from vacetune.wan.adapters.adapter_file import AdapterWeights
+from vacetune.wan.adapters.key_mapping import Runtime, key_for
 from vacetune.wan.settings import ModelConfig
 from vacetune.wan.weights.files import WeightFiles
 from vacetune.wan.weights.folder import ARCHITECTURES, TEXT_ENCODER, TOKENIZER, VAE, ModelFolder

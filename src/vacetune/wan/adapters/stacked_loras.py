@@ -9,8 +9,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from vacetune.errors import UserError
-from vacetune.wan.adapter_file import peft_alpha
-from vacetune.wan.key_mapping import without_prefix
+from vacetune.wan.adapters.adapter_file import peft_alpha
+from vacetune.wan.adapters.key_mapping import without_prefix
 from vacetune.wan.settings import ModelConfig, StackedLora
 from vacetune.wan.weights.checkpoint_keys import published_key
 from vacetune.wan.weights.files import Weights, reading

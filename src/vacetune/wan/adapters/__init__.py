@@ -1,0 +1,1 @@
+"""Adapter files: reading ours and other people's, and exporting for other runtimes."""
