@@ -19,7 +19,7 @@ from benchmarks.models import CAPTION, Models, our_state
 from vacetune.data.types import Plates, Shape
 from vacetune.preflight.rehearsal import random_batch
 from vacetune.training.step import train_step
-from vacetune.wan.encoders import VAE_NAMES
+from vacetune.wan.encoders.video import VAE_NAMES
 from vacetune.wan.model.memory import GB
 from vacetune.wan.settings import MINI_FOLDER
 from vacetune.wan.weights.files import load_weights

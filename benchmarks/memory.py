@@ -17,7 +17,7 @@ from vacetune.distributed.ranks import Ranks
 from vacetune.preflight.rehearsal import random_batch
 from vacetune.training.model_setup import choose_layout, load_state
 from vacetune.training.step import train_step
-from vacetune.wan.encoders import VideoEncoder
+from vacetune.wan.encoders.video import VideoEncoder
 from vacetune.wan.model.memory import GB
 from vacetune.wan.objective import squared_errors
 from vacetune.wan.weights.random_weights import RandomWeights

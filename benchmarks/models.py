@@ -13,7 +13,8 @@ from vacetune.distributed.ranks import Ranks
 from vacetune.training.model_setup import Layout, choose_layout, load_state
 from vacetune.training.settings import EmaConfig, OptimConfig, TrainerConfig
 from vacetune.training.state import TrainState
-from vacetune.wan.encoders import TextEncoder, VideoEncoder
+from vacetune.wan.encoders.text import TextEncoder
+from vacetune.wan.encoders.video import VideoEncoder
 from vacetune.wan.settings import MINI_FOLDER, AdapterConfig, Lora, MemoryConfig, ModelConfig
 from vacetune.wan.weights.files import WeightFiles, Weights
 from vacetune.wan.weights.folder import TOKENIZER, ModelFolder

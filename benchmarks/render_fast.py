@@ -24,7 +24,7 @@ from vacetune.evaluation.metrics import psnr
 from vacetune.preflight.timing import seconds_of
 from vacetune.rendering.windows import resized
 from vacetune.wan.batch import Latents
-from vacetune.wan.encoders import TextEncoder
+from vacetune.wan.encoders.text import TextEncoder
 from vacetune.wan.sampling import Condition, Prompts, generate
 from vacetune.wan.settings import MINI_FOLDER, TEXT_TOKENS, ModelConfig, SamplingConfig
 from vacetune.wan.weights.folder import ModelFolder

@@ -75,7 +75,7 @@ def timed_render(frames: int, words: list[str]) -> None:
     """Run in a process that imports the vacetune to be timed. Prints the job's seconds, and the device's."""
     from vacetune import cli
     from vacetune.cli.commands import render
-    from vacetune.wan import encoders
+    from vacetune.wan.encoders import video as encoders
     from vacetune.workflows import denoisers
 
     waits = []

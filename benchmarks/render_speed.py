@@ -21,11 +21,11 @@ from vacetune.preflight.timing import seconds_of
 from vacetune.rendering.chain import Appearance, Renderer
 from vacetune.rendering.settings import RenderConfig
 from vacetune.training.model_setup import attention_job
+from vacetune.wan.encoders.tokens import load_tokenizer
 from vacetune.wan.model.denoiser import Denoiser
 from vacetune.wan.model.kernel_choice import choose_kernels
 from vacetune.wan.model.memory import tokens_of
 from vacetune.wan.settings import MINI_FOLDER, SamplingConfig
-from vacetune.wan.tokens import load_tokenizer
 from vacetune.wan.weights.files import load_weights
 from vacetune.wan.weights.folder import TOKENIZER
 from vacetune.wan.weights.loading import load_for_inference

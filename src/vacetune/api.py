@@ -27,7 +27,8 @@ from vacetune.rendering.footage import Footage
 from vacetune.rendering.looks import DEFAULT_LOOK
 from vacetune.rendering.windows import fitted, resized
 from vacetune.storage.memo import Memo
-from vacetune.wan.encoders import TextEncoder, VideoEncoder
+from vacetune.wan.encoders.text import TextEncoder
+from vacetune.wan.encoders.video import VideoEncoder
 from vacetune.wan.model.memory import tokens_of
 from vacetune.wan.weights.storage import WeightStorage
 from vacetune.workflows.denoisers import Denoisers

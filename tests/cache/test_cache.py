@@ -15,7 +15,7 @@ from tests.support.media import BUNDLES, bundle, encode, noise, window
 from vacetune.cache.store import TensorStore
 from vacetune.data.plan import Plan
 from vacetune.training import loop
-from vacetune.wan import encoders
+from vacetune.wan.encoders import video as encoders
 from vacetune.wan.settings import MINI_FOLDER
 
 

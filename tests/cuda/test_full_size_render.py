@@ -14,7 +14,7 @@ from vacetune.data.types import Plates, Shape, Size
 from vacetune.distributed.devices import set_determinism
 from vacetune.rendering.chain import Appearance
 from vacetune.wan.adapters.adapter_file import DOWN, UP, AdapterWeights
-from vacetune.wan.encoders import VideoEncoder
+from vacetune.wan.encoders.video import VideoEncoder
 from vacetune.wan.model.memory import GB, tokens_of
 from vacetune.wan.weights.random_weights import RandomWeights
 from vacetune.wan.weights.storage import WeightStorage

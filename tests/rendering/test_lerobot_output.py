@@ -26,7 +26,7 @@ from tests.support.lerobot import (
 )
 from tests.support.media import decode
 from tests.support.processes import launch
-from vacetune.wan.encoders import VideoEncoder
+from vacetune.wan.encoders.video import VideoEncoder
 
 AS_LEROBOT = [*LEROBOT, "format=lerobot"]
 

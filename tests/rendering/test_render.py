@@ -16,7 +16,7 @@ from tests.support.media import decode, encode, flat, noise
 from tests.support.processes import launch
 from vacetune.rendering import page
 from vacetune.rendering.folder import ManifestRow, RenderFolder
-from vacetune.wan.encoders import VideoEncoder
+from vacetune.wan.encoders.video import VideoEncoder
 from vacetune.workflows import denoisers, sample
 
 TWO_LOOKS = "- name: wood\n  prompt: Wood. {caption}\n  seed: 1\n- name: own\n  reference: source\n"

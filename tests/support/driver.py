@@ -19,7 +19,7 @@ from vacetune.evaluation.validator import Validator
 from vacetune.rendering import chain
 from vacetune.storage.tensors import tensors_digest
 from vacetune.training import checkpoint_io, loop
-from vacetune.wan.encoders import VideoEncoder
+from vacetune.wan.encoders.video import VideoEncoder
 from vacetune.wan.model.denoiser import Denoiser
 
 

@@ -5,7 +5,8 @@ import torch
 
 from vacetune.data.types import Plates
 from vacetune.wan.batch import Latents, Sample
-from vacetune.wan.encoders import TextEncoder, VideoEncoder
+from vacetune.wan.encoders.text import TextEncoder
+from vacetune.wan.encoders.video import VideoEncoder
 from vacetune.wan.settings import MINI_FOLDER, Lora, ModelConfig
 from vacetune.wan.weights.files import WeightFiles
 from vacetune.wan.weights.folder import ModelFolder

@@ -12,7 +12,7 @@ from diffsynth.pipelines.wan_video import WanVideoPipeline
 from PIL import Image
 from safetensors.torch import load_file
 
-from vacetune.wan.patch_codec import PatchCodec
+from vacetune.wan.encoders.patch_codec import PatchCodec
 from vacetune.wan.settings import MINI_FOLDER
 
 # The oracle computes in fp32, which the attention packages that DiffSynth would pick up can't do.

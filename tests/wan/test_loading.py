@@ -17,7 +17,7 @@ from tests.support.stock import stock_inputs, stock_pipeline
 from vacetune.config import load_config
 from vacetune.distributed.ranks import Ranks
 from vacetune.training import model_setup
-from vacetune.wan import encoders
+from vacetune.wan.encoders import video as encoders
 from vacetune.wan.settings import MINI_FOLDER
 from vacetune.wan.weights.folder import ModelFolder
 from vacetune.wan.weights.loading import empty_denoiser, load_for_training

@@ -5,7 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.support import mini
 from tests.support.cli import QUICK, column, train, vacetune
 from vacetune.wan.batch import Batch
-from vacetune.wan.encoders import TextEncoder
+from vacetune.wan.encoders.text import TextEncoder
 from vacetune.wan.weights.storage import WeightStorage
 
 

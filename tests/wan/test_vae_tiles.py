@@ -6,7 +6,7 @@ import torch
 
 from tests.support import mini
 from vacetune.data.types import Shape, Size
-from vacetune.wan.vae_tiles import Tiling, tiled, tiling_that_fits, vae_bytes
+from vacetune.wan.encoders.vae_tiles import Tiling, tiled, tiling_that_fits, vae_bytes
 from vacetune.workflows.memory_plan import keep_tiles
 
 

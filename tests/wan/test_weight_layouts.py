@@ -14,9 +14,9 @@ from transformers import UMT5Config, UMT5EncoderModel
 from tests.support import mini
 from tests.support.cli import QUICK, adapter, column, run_in, train, vacetune
 from vacetune.config import load_config
-from vacetune.wan.encoders import TextEncoder
+from vacetune.wan.encoders.text import TextEncoder
+from vacetune.wan.encoders.tokens import load_tokenizer
 from vacetune.wan.settings import MINI_FOLDER
-from vacetune.wan.tokens import load_tokenizer
 from vacetune.wan.weights.checkpoint_keys import published_key
 from vacetune.wan.weights.folder import TEXT_ENCODER, TOKENIZER, VAE, ModelFolder
 

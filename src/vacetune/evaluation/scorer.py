@@ -21,7 +21,7 @@ from vacetune.distributed.stop import until_stopped
 from vacetune.evaluation.cases import ValidationCase
 from vacetune.evaluation.metrics import Scores, source_score, task_score, video_scores
 from vacetune.wan.batch import Batch, Latents, Sample
-from vacetune.wan.encoders import VideoEncoder, latent_shares
+from vacetune.wan.encoders.video import VideoEncoder, latent_shares
 from vacetune.wan.model.denoiser import Denoiser
 from vacetune.wan.objective import squared_errors, timestep_indices_of, weighted_mean
 from vacetune.wan.sampling import Condition, Prompts, generate

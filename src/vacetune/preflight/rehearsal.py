@@ -11,7 +11,7 @@ from vacetune.preflight.timing import seconds_of
 from vacetune.training.state import TrainState
 from vacetune.training.step import train_step
 from vacetune.wan.batch import Batch, Latents, Sample
-from vacetune.wan.encoders import VideoEncoder
+from vacetune.wan.encoders.video import VideoEncoder
 from vacetune.wan.model.denoiser import Denoiser
 from vacetune.wan.objective import squared_errors
 

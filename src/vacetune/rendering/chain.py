@@ -18,7 +18,7 @@ from vacetune.rendering.frame_steps import DecodedWindow, Window, anchoring, col
 from vacetune.rendering.settings import RenderConfig
 from vacetune.storage.files import digest
 from vacetune.wan.batch import Latents
-from vacetune.wan.encoders import VideoEncoder
+from vacetune.wan.encoders.video import VideoEncoder
 from vacetune.wan.model.caches import Constants
 from vacetune.wan.model.denoiser import Denoiser
 from vacetune.wan.sampling import Condition, Prompts, generate

@@ -18,7 +18,7 @@ from vacetune.training.settings import EmaConfig, OptimConfig, TrainerConfig
 from vacetune.training.sharding import sharder
 from vacetune.training.state import TrainState
 from vacetune.wan.adapters.adapter_file import AdapterWeights
-from vacetune.wan.encoders import VideoEncoder
+from vacetune.wan.encoders.video import VideoEncoder
 from vacetune.wan.model.attention import Kernels
 from vacetune.wan.model.denoiser import Denoiser
 from vacetune.wan.model.kernel_choice import AttentionJob, choose_kernels

@@ -24,8 +24,8 @@ from vacetune.distributed.ranks import Ranks
 from vacetune.notices import Notice, grouped, listed
 from vacetune.pages import write_report
 from vacetune.threads import cores, prefetch_map
+from vacetune.wan.encoders.tokens import token_counter
 from vacetune.wan.settings import TEXT_TOKENS
-from vacetune.wan.tokens import token_counter
 from vacetune.workflows.inputs import Inputs
 from vacetune.workflows.scanning import scan_dataset
 

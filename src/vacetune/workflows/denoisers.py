@@ -9,7 +9,7 @@ from vacetune.console import say, warn
 from vacetune.distributed.ranks import Ranks
 from vacetune.training.model_setup import attention_job
 from vacetune.wan.adapters.stacked_loras import StackedWeights
-from vacetune.wan.encoders import VideoEncoder
+from vacetune.wan.encoders.video import VideoEncoder
 from vacetune.wan.model.attention import Kernels
 from vacetune.wan.model.denoiser import Denoiser
 from vacetune.wan.model.kernel_choice import choose_kernels

@@ -16,7 +16,7 @@ from vacetune.rendering.chain import Renderer
 from vacetune.runs.changes import differences_at
 from vacetune.runs.record import RunRecord
 from vacetune.settings import Mark
-from vacetune.wan.encoders import VideoEncoder
+from vacetune.wan.encoders.video import VideoEncoder
 from vacetune.wan.model.memory import tokens_of
 from vacetune.workflows.denoisers import Denoisers
 from vacetune.workflows.hardware import join_ranks

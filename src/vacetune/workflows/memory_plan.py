@@ -10,9 +10,9 @@ from vacetune.data.types import Shape
 from vacetune.distributed.devices import device_name
 from vacetune.distributed.ranks import Ranks
 from vacetune.training.model_setup import Layout
-from vacetune.wan.encoders import VideoEncoder
+from vacetune.wan.encoders.vae_tiles import Direction, Tiling
+from vacetune.wan.encoders.video import VideoEncoder
 from vacetune.wan.model.memory import GB
-from vacetune.wan.vae_tiles import Direction, Tiling
 
 
 def peak_bytes(config: RunConfig, layout: Layout, vae: VideoEncoder, shapes: Collection[Shape]) -> float:

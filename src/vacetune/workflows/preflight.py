@@ -27,7 +27,7 @@ from vacetune.preflight.timing import forward_flops, matrix_rate, shape_within
 from vacetune.preflight.traffic import exchanged_bytes
 from vacetune.runs import environment
 from vacetune.training.model_setup import Layout, choose_layout, load_state
-from vacetune.wan.encoders import VideoEncoder
+from vacetune.wan.encoders.video import VideoEncoder
 from vacetune.wan.model.kernel_check import kernel_error, tolerance
 from vacetune.wan.model.memory import GB, tokens_of
 from vacetune.wan.weights.files import WeightFiles

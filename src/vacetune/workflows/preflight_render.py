@@ -23,7 +23,7 @@ from vacetune.rendering.footage import Footage
 from vacetune.rendering.spool import MAX_SPOOL_BYTES, spool_bytes
 from vacetune.runs import environment
 from vacetune.threads import cores
-from vacetune.wan.encoders import VideoEncoder
+from vacetune.wan.encoders.video import VideoEncoder
 from vacetune.wan.model.denoiser import Denoiser
 from vacetune.wan.model.memory import GB, tokens_of
 from vacetune.wan.weights.files import Weights

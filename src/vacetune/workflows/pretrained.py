@@ -17,7 +17,8 @@ from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
 from vacetune.evaluation.scorer import Scorer
 from vacetune.storage.memo import Memo
-from vacetune.wan.encoders import VAE_NAMES, TextEncoder, VideoEncoder
+from vacetune.wan.encoders.text import TextEncoder
+from vacetune.wan.encoders.video import VAE_NAMES, VideoEncoder
 from vacetune.wan.settings import ModelConfig
 from vacetune.wan.weights.files import WeightFiles
 from vacetune.wan.weights.folder import ModelFolder

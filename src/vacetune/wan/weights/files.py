@@ -25,7 +25,7 @@ _CLASSES = {
     "wan_video_dit": "diffsynth.models.wan_video_dit.WanModel",
     "wan_video_vace": "diffsynth.models.wan_video_vace.VaceWanModel",
     "wan_video_text_encoder": "diffsynth.models.wan_video_text_encoder.WanTextEncoder",
-    "patch_codec": "vacetune.wan.patch_codec.PatchCodec",
+    "patch_codec": "vacetune.wan.encoders.patch_codec.PatchCodec",
 }
 _SCALE_OF_A_QUANTISED_WEIGHT = re.compile("scale_weight|weight_scale|scaled_fp8|comfy_quant|absmax|quant_state")
 _INTEGERS = re.compile(r"[IU]\d+|torch\.u?int\d+")

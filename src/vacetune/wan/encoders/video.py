@@ -1,24 +1,23 @@
-"""The text encoder and the VAE. Each loads on first use, so that a full cache never loads them."""
+"""The VAE, which turns frames into latents and back."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from einops import rearrange
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from vacetune.console import say
 from vacetune.data.types import Plates, Size
+from vacetune.wan.encoders.frozen import FrozenEncoder
+from vacetune.wan.encoders.vae_tiles import LATENT_PIXELS, Direction, Tiling, tiled, tiling_that_fits, vae_bytes
 from vacetune.wan.model.memory import HEADROOM
-from vacetune.wan.tokens import load_tokenizer
-from vacetune.wan.vae_tiles import LATENT_PIXELS, Direction, Tiling, tiled, tiling_that_fits, vae_bytes
-from vacetune.wan.weights.files import WeightFiles, Weights, load_weights
+from vacetune.wan.weights.files import WeightFiles, load_weights
 from vacetune.wan.weights.folder import ModelFolder
 from vacetune.wan.weights.storage import WeightStorage
 
@@ -26,75 +25,7 @@ VAE_NAMES = ("wan_video_vae", "patch_codec")
 
 
 @dataclass
-class _Encoder:
-    """A frozen model that is loaded on first use, as `module`, and freed by `release`."""
-
-    open_weights: Callable[[], Weights]
-    storage: WeightStorage
-    weights_digest: str
-
-    def release(self) -> None:
-        self.__dict__.pop("module", None)
-        torch.cuda.empty_cache()
-
-    def _identity(self, compute_dtype: torch.dtype) -> list[Any]:
-        return [self.weights_digest, str(self.storage.dtype), str(compute_dtype), self.storage.device.type]
-
-
-@dataclass
-class TextEncoder(_Encoder):
-    """umT5 and its tokenizer."""
-
-    tokenizer_file: Path
-
-    @classmethod
-    def of(cls, folder: ModelFolder, storage: WeightStorage, weights_digest: str = "") -> "TextEncoder":
-        weights = partial(WeightFiles.of, folder, "text_encoder")
-        return cls(weights, storage, weights_digest, folder.files("tokenizer")[0])
-
-    @property
-    def identity(self) -> list[Any]:
-        """All that decides a caption's encoding, but for the caption."""
-        return self._identity(self.storage.compute_dtype)
-
-    @cached_property
-    def module(self) -> Any:
-        weights = self.open_weights()
-        encoder = weights.empty_module("wan_video_text_encoder")
-        load_weights(encoder, weights, self.storage.device, self.storage.dtype)
-        if self.storage.compute_dtype != self.storage.dtype:
-            _compute_in_fp32(encoder)
-        return encoder
-
-    @cached_property
-    def _tokenize(self) -> Callable[[str], list[int]]:
-        return load_tokenizer(self.tokenizer_file)
-
-    @torch.no_grad()
-    def encode(self, caption: str) -> dict[str, Tensor]:
-        """Tokens x width. Padding is masked in the encoder and zeroed after it, so it is not computed at all."""
-        ids = torch.tensor([self._tokenize(caption)], device=self.storage.device)
-        return {"text": self.module(ids)[0].to("cpu", self.storage.dtype)}
-
-
-def _compute_in_fp32(encoder: Any) -> None:
-    """Each block is widened only while it runs, because the whole text encoder takes 23 GB in fp32."""
-    dtype = encoder.token_embedding.weight.dtype
-
-    def widen(block: nn.Module, *_: Any) -> None:
-        block.float()
-
-    def narrow(block: nn.Module, *_: Any) -> None:
-        block.to(dtype)
-
-    encoder.token_embedding.register_forward_hook(lambda module, inputs, output: output.float())
-    for block in (*encoder.blocks, encoder.norm):
-        block.register_forward_pre_hook(widen)
-        block.register_forward_hook(narrow)
-
-
-@dataclass
-class VideoEncoder(_Encoder):
+class VideoEncoder(FrozenEncoder):
     """The VAE. It works on tiles only where a whole frame would not fit the device."""
 
     # The bytes that each direction may take, beside whatever else is on the device at the time.

@@ -1,0 +1,68 @@
+"""The text encoder, which turns a caption into embeddings."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vacetune.wan.encoders.frozen import FrozenEncoder
+from vacetune.wan.encoders.tokens import load_tokenizer
+from vacetune.wan.weights.files import WeightFiles, load_weights
+from vacetune.wan.weights.folder import ModelFolder
+from vacetune.wan.weights.storage import WeightStorage
+
+
+@dataclass
+class TextEncoder(FrozenEncoder):
+    """umT5 and its tokenizer."""
+
+    tokenizer_file: Path
+
+    @classmethod
+    def of(cls, folder: ModelFolder, storage: WeightStorage, weights_digest: str = "") -> "TextEncoder":
+        weights = partial(WeightFiles.of, folder, "text_encoder")
+        return cls(weights, storage, weights_digest, folder.files("tokenizer")[0])
+
+    @property
+    def identity(self) -> list[Any]:
+        """All that decides a caption's encoding, but for the caption."""
+        return self._identity(self.storage.compute_dtype)
+
+    @cached_property
+    def module(self) -> Any:
+        weights = self.open_weights()
+        encoder = weights.empty_module("wan_video_text_encoder")
+        load_weights(encoder, weights, self.storage.device, self.storage.dtype)
+        if self.storage.compute_dtype != self.storage.dtype:
+            _compute_in_fp32(encoder)
+        return encoder
+
+    @cached_property
+    def _tokenize(self) -> Callable[[str], list[int]]:
+        return load_tokenizer(self.tokenizer_file)
+
+    @torch.no_grad()
+    def encode(self, caption: str) -> dict[str, Tensor]:
+        """Tokens x width. Padding is masked in the encoder and zeroed after it, so it is not computed at all."""
+        ids = torch.tensor([self._tokenize(caption)], device=self.storage.device)
+        return {"text": self.module(ids)[0].to("cpu", self.storage.dtype)}
+
+
+def _compute_in_fp32(encoder: Any) -> None:
+    """Each block is widened only while it runs, because the whole text encoder takes 23 GB in fp32."""
+    dtype = encoder.token_embedding.weight.dtype
+
+    def widen(block: nn.Module, *_: Any) -> None:
+        block.float()
+
+    def narrow(block: nn.Module, *_: Any) -> None:
+        block.to(dtype)
+
+    encoder.token_embedding.register_forward_hook(lambda module, inputs, output: output.float())
+    for block in (*encoder.blocks, encoder.norm):
+        block.register_forward_pre_hook(widen)
+        block.register_forward_hook(narrow)
