@@ -24,7 +24,7 @@ from vacetune.data.media import frame_sequence
 from vacetune.data.media.video_writer import write_video
 from vacetune.data.types import Size
 from vacetune.distributed.ranks import Ranks
-from vacetune.workflows.inputs import open_inputs
+from vacetune.workflows.common.inputs import open_inputs
 
 FULL_SIZE = ["model=vace_1_3b", "augment=none"]
 

@@ -16,9 +16,9 @@ from vacetune.data.bundle_writer import write_window
 from vacetune.data.demo.episode import FPS, Episode
 from vacetune.evaluation.long_clips import FROM_THE_TRUE_START, chain_scores, long_footage
 from vacetune.evaluation.metrics import Scores, means
-from vacetune.workflows.inference import ClipChoice, Inference
+from vacetune.workflows.common.inference import ClipChoice, Inference
+from vacetune.workflows.common.trained_run import open_experts
 from vacetune.workflows.train import train
-from vacetune.workflows.trained_run import open_experts
 
 TRAINING_EPISODES, SCORED_EPISODES, FRAMES = 48, 8, 41
 TRAININGS = {"clean": ["task.degrade_probability=0"], "degraded": ["task.degrade_probability=0.8"]}

@@ -11,7 +11,7 @@ from tests.support.lerobot import dataset
 from vacetune import console
 from vacetune.config import load_config
 from vacetune.distributed.ranks import Ranks
-from vacetune.workflows.inputs import open_inputs
+from vacetune.workflows.common.inputs import open_inputs
 
 
 def start(folder: Path) -> tuple[str, int]:

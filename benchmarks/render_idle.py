@@ -76,7 +76,7 @@ def timed_render(frames: int, words: list[str]) -> None:
     from vacetune import cli
     from vacetune.cli.commands import render
     from vacetune.wan.encoders import video as encoders
-    from vacetune.workflows import denoisers
+    from vacetune.workflows.common import denoisers
 
     waits = []
 

@@ -10,10 +10,10 @@ from tests.support.cli import ROOT, assert_same_run, column, record, train, vace
 from vacetune import Source
 from vacetune.config import load_config
 from vacetune.settings import Mark, UserPath
+from vacetune.workflows.common.trained_run import open_experts
 from vacetune.workflows.evaluate import evaluate
 from vacetune.workflows.sample import sample
 from vacetune.workflows.train import train as train_workflow
-from vacetune.workflows.trained_run import open_experts
 
 
 @pytest.mark.long

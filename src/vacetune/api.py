@@ -31,10 +31,10 @@ from vacetune.wan.encoders.text import TextEncoder
 from vacetune.wan.encoders.video import VideoEncoder
 from vacetune.wan.model.memory import tokens_of
 from vacetune.wan.weights.storage import WeightStorage
-from vacetune.workflows.denoisers import Denoisers
-from vacetune.workflows.inference import renderer_of, require_trained_preprocessing
-from vacetune.workflows.pretrained import explain_out_of_memory, find_or_download
-from vacetune.workflows.trained_run import TrainedExperts, open_experts
+from vacetune.workflows.common.denoisers import Denoisers
+from vacetune.workflows.common.inference import renderer_of, require_trained_preprocessing
+from vacetune.workflows.common.pretrained import explain_out_of_memory, find_or_download
+from vacetune.workflows.common.trained_run import TrainedExperts, open_experts
 
 Picture = np.ndarray | Image.Image | str | os.PathLike[str]
 

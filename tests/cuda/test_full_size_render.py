@@ -18,8 +18,8 @@ from vacetune.wan.encoders.video import VideoEncoder
 from vacetune.wan.model.memory import GB, tokens_of
 from vacetune.wan.weights.random_weights import RandomWeights
 from vacetune.wan.weights.storage import WeightStorage
-from vacetune.workflows import denoisers
-from vacetune.workflows.inference import renderer_of
+from vacetune.workflows.common import denoisers
+from vacetune.workflows.common.inference import renderer_of
 
 pytestmark = pytest.mark.full_size
 

@@ -7,7 +7,7 @@ from vacetune.config import load_config
 from vacetune.data.plan import Plan
 from vacetune.data.split import Split
 from vacetune.data.types import Clip, Size
-from vacetune.workflows.inputs import Inputs
+from vacetune.workflows.common.inputs import Inputs
 
 WIDE, TALL = Size(90, 160), Size(160, 90)
 

@@ -8,7 +8,7 @@ from tests.support.cli import inputs
 from tests.support.media import BUNDLES, bundle, noise, window
 from vacetune.distributed.ranks import Ranks
 from vacetune.evaluation.metrics import intervals, video_scores
-from vacetune.workflows.pretrained import Pretrained
+from vacetune.workflows.common.pretrained import Pretrained
 
 TARGET = np.full((5, 64, 96, 3), 60, np.uint8)
 for frame in range(5):

@@ -17,7 +17,8 @@ from tests.support.processes import launch
 from vacetune.rendering import page
 from vacetune.rendering.folder import ManifestRow, RenderFolder
 from vacetune.wan.encoders.video import VideoEncoder
-from vacetune.workflows import denoisers, sample
+from vacetune.workflows import sample
+from vacetune.workflows.common import denoisers
 
 TWO_LOOKS = "- name: wood\n  prompt: Wood. {caption}\n  seed: 1\n- name: own\n  reference: source\n"
 

@@ -15,7 +15,7 @@ from tests.support import mini
 from vacetune import cli
 from vacetune.config import load_config
 from vacetune.distributed.ranks import Ranks
-from vacetune.workflows.inputs import open_inputs
+from vacetune.workflows.common.inputs import open_inputs
 
 # Hydra composes each config twice, the first time only to read `hydra.mode`, which none of ours sets.
 Hydra.get_mode = lambda *_, **__: None

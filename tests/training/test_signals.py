@@ -17,7 +17,7 @@ from tests.support.processes import launch
 from vacetune import cli
 from vacetune.distributed import stop
 from vacetune.errors import Stopped
-from vacetune.workflows import inputs
+from vacetune.workflows.common import inputs
 
 
 def trail(rank=0):

@@ -22,7 +22,7 @@ from vacetune.wan.settings import MINI_FOLDER
 from vacetune.wan.weights.folder import ModelFolder
 from vacetune.wan.weights.loading import empty_denoiser, load_for_training
 from vacetune.wan.weights.storage import WeightStorage
-from vacetune.workflows import pretrained
+from vacetune.workflows.common import pretrained
 
 DENOISER, TEXT_ENCODER = "diffusion_pytorch_model", "models_t5_umt5-xxl-enc-bf16"
 

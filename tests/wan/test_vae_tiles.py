@@ -7,7 +7,7 @@ import torch
 from tests.support import mini
 from vacetune.data.types import Shape, Size
 from vacetune.wan.encoders.vae_tiles import Tiling, tiled, tiling_that_fits, vae_bytes
-from vacetune.workflows.memory_plan import keep_tiles
+from vacetune.workflows.common.memory_plan import keep_tiles
 
 
 @pytest.mark.parametrize("size", [Size(336, 656), Size(720, 336), Size(496, 496)])

@@ -6,9 +6,9 @@ from vacetune.config.schema import RunConfig
 from vacetune.distributed.stop import deferred_stops
 from vacetune.errors import UserError
 from vacetune.wan.weights.folder import ModelFolder
-from vacetune.workflows.hardware import join_ranks
-from vacetune.workflows.inputs import Inputs, open_inputs
-from vacetune.workflows.pretrained import Pretrained, explain_out_of_memory
+from vacetune.workflows.common.hardware import join_ranks
+from vacetune.workflows.common.inputs import Inputs, open_inputs
+from vacetune.workflows.common.pretrained import Pretrained, explain_out_of_memory
 
 
 def fill_cache(config: RunConfig, output_dir: Path) -> None:

@@ -26,8 +26,8 @@ from vacetune.pages import write_report
 from vacetune.threads import cores, prefetch_map
 from vacetune.wan.encoders.tokens import token_counter
 from vacetune.wan.settings import TEXT_TOKENS
-from vacetune.workflows.inputs import Inputs
-from vacetune.workflows.scanning import scan_dataset
+from vacetune.workflows.common.inputs import Inputs
+from vacetune.workflows.common.scanning import scan_dataset
 
 MAX_SHEETS = 100
 

@@ -15,10 +15,10 @@ from vacetune.evaluation.metrics import intervals
 from vacetune.evaluation.score_sets import set_id
 from vacetune.pages import write_report
 from vacetune.storage.files import write_json
-from vacetune.workflows.hardware import join_ranks
-from vacetune.workflows.inference import ClipChoice, Inference
-from vacetune.workflows.pretrained import explain_out_of_memory
-from vacetune.workflows.trained_run import TrainedExperts, TrainedRun
+from vacetune.workflows.common.hardware import join_ranks
+from vacetune.workflows.common.inference import ClipChoice, Inference
+from vacetune.workflows.common.pretrained import explain_out_of_memory
+from vacetune.workflows.common.trained_run import TrainedExperts, TrainedRun
 
 COMPARISON_VERSION = 1
 

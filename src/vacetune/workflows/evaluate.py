@@ -15,11 +15,11 @@ from vacetune.evaluation.metrics import Scores, intervals, means
 from vacetune.evaluation.report import write_run_report
 from vacetune.rendering.footage import Footage
 from vacetune.storage.files import write_json
-from vacetune.workflows.denoisers import Denoisers
-from vacetune.workflows.inference import ClipChoice, Inference
-from vacetune.workflows.pretrained import explain_out_of_memory
-from vacetune.workflows.scanning import depth_estimator
-from vacetune.workflows.trained_run import TrainedExperts, TrainedRun
+from vacetune.workflows.common.denoisers import Denoisers
+from vacetune.workflows.common.inference import ClipChoice, Inference
+from vacetune.workflows.common.pretrained import explain_out_of_memory
+from vacetune.workflows.common.scanning import depth_estimator
+from vacetune.workflows.common.trained_run import TrainedExperts, TrainedRun
 
 EVALUATION_VERSION = 1
 

@@ -18,8 +18,8 @@ from vacetune.storage.migrations import ADAPTER_VERSION
 from vacetune.wan.adapters import comfyui
 from vacetune.wan.adapters.export import export_adapter, export_merged, export_single_file
 from vacetune.wan.adapters.key_mapping import Runtime
-from vacetune.workflows.pretrained import find_or_download
-from vacetune.workflows.trained_run import TrainedRun, open_experts
+from vacetune.workflows.common.pretrained import find_or_download
+from vacetune.workflows.common.trained_run import TrainedRun, open_experts
 
 
 def export(

@@ -34,11 +34,11 @@ from vacetune.wan.objective import timestep_indices_of
 from vacetune.wan.settings import ModelConfig
 from vacetune.wan.weights.loading import denoiser_files, load_for_inference
 from vacetune.workflows.cache import fill_for_training
-from vacetune.workflows.inputs import Inputs
-from vacetune.workflows.memory_plan import announce_layout, keep_tiles
-from vacetune.workflows.pretrained import Pretrained, explain_out_of_memory
+from vacetune.workflows.common.inputs import Inputs
+from vacetune.workflows.common.memory_plan import announce_layout, keep_tiles
+from vacetune.workflows.common.pretrained import Pretrained, explain_out_of_memory
+from vacetune.workflows.common.trained_run import weights_at
 from vacetune.workflows.results import describe_results, write_results
-from vacetune.workflows.trained_run import weights_at
 
 PLATES_FOR_WANDB = 8
 

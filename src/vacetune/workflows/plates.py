@@ -14,7 +14,7 @@ from vacetune.data.types import Clip, Plates
 from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
 from vacetune.threads import prefetch_map
-from vacetune.workflows.inputs import open_inputs
+from vacetune.workflows.common.inputs import open_inputs
 
 _MARKER = ".vacetune-plates"
 

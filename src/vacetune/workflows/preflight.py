@@ -34,11 +34,11 @@ from vacetune.wan.weights.files import WeightFiles
 from vacetune.wan.weights.folder import ModelFolder, parts_to_download
 from vacetune.wan.weights.loading import denoiser_files
 from vacetune.wan.weights.random_weights import RandomWeights
-from vacetune.workflows.hardware import join_ranks, require_one_job
-from vacetune.workflows.inputs import Inputs, open_inputs
-from vacetune.workflows.memory_plan import announce_layout, peak_bytes
-from vacetune.workflows.pretrained import explain_out_of_memory, require_known_weights
-from vacetune.workflows.trained_run import weights_at
+from vacetune.workflows.common.hardware import join_ranks, require_one_job
+from vacetune.workflows.common.inputs import Inputs, open_inputs
+from vacetune.workflows.common.memory_plan import announce_layout, peak_bytes
+from vacetune.workflows.common.pretrained import explain_out_of_memory, require_known_weights
+from vacetune.workflows.common.trained_run import weights_at
 
 # A training pass costs up to 4.5 forward passes, at about two thirds of the matrix rate.
 _FORWARD_PASSES_IN_A_STEP = 7

@@ -28,11 +28,11 @@ from vacetune.wan.model.denoiser import Denoiser
 from vacetune.wan.model.memory import GB, tokens_of
 from vacetune.wan.weights.files import Weights
 from vacetune.wan.weights.storage import WeightStorage
-from vacetune.workflows.denoisers import Denoisers
-from vacetune.workflows.inference import renderer_of
+from vacetune.workflows.common.denoisers import Denoisers
+from vacetune.workflows.common.inference import renderer_of
+from vacetune.workflows.common.trained_run import TrainedExperts
 from vacetune.workflows.preflight import random_weights, reporting
 from vacetune.workflows.render_plan import RenderOrder, RenderPlan
-from vacetune.workflows.trained_run import TrainedExperts
 
 _LONGEST_PASS_SECONDS = {"cuda": 15, "cpu": 2}
 

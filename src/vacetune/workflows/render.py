@@ -5,12 +5,12 @@ from pathlib import Path
 from vacetune.config.schema import RunConfig
 from vacetune.distributed.stop import deferred_stops
 from vacetune.rendering.folder import ManifestRow
-from vacetune.workflows.locking import locked
-from vacetune.workflows.pretrained import Pretrained, explain_out_of_memory
+from vacetune.workflows.common.locking import locked
+from vacetune.workflows.common.pretrained import Pretrained, explain_out_of_memory
+from vacetune.workflows.common.trained_run import TrainedExperts
 from vacetune.workflows.render_job import RenderJob
 from vacetune.workflows.render_plan import RenderOrder, RenderPlan
 from vacetune.workflows.render_record import record_settings
-from vacetune.workflows.trained_run import TrainedExperts
 
 
 def render(

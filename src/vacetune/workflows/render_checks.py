@@ -12,7 +12,7 @@ from vacetune.rendering.folder import RenderFolder
 from vacetune.rendering.footage import Footage
 from vacetune.rendering.looks import DEFAULT_LOOK, Look
 from vacetune.runs.record import RunRecord
-from vacetune.workflows.inference import require_references
+from vacetune.workflows.common.inference import require_references
 
 _SAME_RATE = 0.05
 _UNKNOWN_TO_VACE = ("composite", "seg", "normal", "blur")

@@ -14,9 +14,9 @@ from vacetune.rendering.footage import Video
 from vacetune.rendering.page import write_page
 from vacetune.rendering.pipeline import WINDOWS_AHEAD, Pipeline
 from vacetune.wan.model.memory import tokens_of
-from vacetune.workflows.denoisers import Denoisers
-from vacetune.workflows.inference import renderer_of
-from vacetune.workflows.pretrained import Pretrained
+from vacetune.workflows.common.denoisers import Denoisers
+from vacetune.workflows.common.inference import renderer_of
+from vacetune.workflows.common.pretrained import Pretrained
 from vacetune.workflows.render_plan import RenderPlan
 
 

@@ -16,10 +16,10 @@ from vacetune.rendering.folder import RenderFolder
 from vacetune.rendering.footage import Footage, Video
 from vacetune.rendering.lerobot_destination import LeRobotDatasets
 from vacetune.rendering.looks import DEFAULT_LOOK, Look, read_looks
-from vacetune.workflows.inference import open_for_inference
-from vacetune.workflows.inputs import Inputs
+from vacetune.workflows.common.inference import open_for_inference
+from vacetune.workflows.common.inputs import Inputs
+from vacetune.workflows.common.trained_run import TrainedExperts
 from vacetune.workflows.render_checks import require_a_place, require_suitable
-from vacetune.workflows.trained_run import TrainedExperts
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ def replay(
         )
     if again.has_record:
         raise UserError(f"{run_dir} already holds a run. A replay needs a new hydra.run.dir.")
-    from vacetune.workflows.trained_run import TrainedRun
+    from vacetune.workflows.common.trained_run import TrainedRun
 
     TrainedRun.at(original.path)  # refuses an adapter that is not the run's own
     result = train(config, run_dir, choices=choices, sweep=sweep, replayed=record)

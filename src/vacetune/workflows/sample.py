@@ -7,9 +7,9 @@ from vacetune.console import counted, progress, say
 from vacetune.data.media.video_writer import write_video
 from vacetune.evaluation.scorer import condition_of
 from vacetune.wan.sampling import generate
-from vacetune.workflows.inference import ClipChoice, Inference
-from vacetune.workflows.pretrained import explain_out_of_memory
-from vacetune.workflows.trained_run import TrainedExperts
+from vacetune.workflows.common.inference import ClipChoice, Inference
+from vacetune.workflows.common.pretrained import explain_out_of_memory
+from vacetune.workflows.common.trained_run import TrainedExperts
 
 
 def sample(

@@ -8,9 +8,9 @@ from vacetune.errors import UserError
 from vacetune.runs.folder import RunFolder
 from vacetune.runs.record import RunRecord, RunResult
 from vacetune.wan.weights.folder import ModelFolder
-from vacetune.workflows.hardware import join_ranks, require_one_job, require_optimizer
-from vacetune.workflows.inputs import open_inputs
-from vacetune.workflows.locking import locked
+from vacetune.workflows.common.hardware import join_ranks, require_one_job, require_optimizer
+from vacetune.workflows.common.inputs import open_inputs
+from vacetune.workflows.common.locking import locked
 
 
 def train(

@@ -1,9 +1,9 @@
 """`vacetune evaluate`"""
 
 from vacetune.cli.job import Job
+from vacetune.workflows.common.inference import ClipChoice
+from vacetune.workflows.common.trained_run import open_experts
 from vacetune.workflows.evaluate import evaluate
-from vacetune.workflows.inference import ClipChoice
-from vacetune.workflows.trained_run import open_experts
 
 
 def run(job: Job) -> None:

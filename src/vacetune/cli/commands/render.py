@@ -4,9 +4,9 @@ from pathlib import Path
 
 from vacetune.cli.job import Job
 from vacetune.errors import UserError
+from vacetune.workflows.common.trained_run import TrainedExperts, open_experts
 from vacetune.workflows.render import render
 from vacetune.workflows.render_plan import RenderOrder
-from vacetune.workflows.trained_run import TrainedExperts, open_experts
 
 
 def run(job: Job) -> None:

@@ -1,9 +1,9 @@
 """`vacetune sample`"""
 
 from vacetune.cli.job import Job
-from vacetune.workflows.inference import ClipChoice
+from vacetune.workflows.common.inference import ClipChoice
+from vacetune.workflows.common.trained_run import open_experts
 from vacetune.workflows.sample import sample
-from vacetune.workflows.trained_run import open_experts
 
 
 def run(job: Job) -> None:

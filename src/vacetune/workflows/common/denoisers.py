@@ -19,7 +19,7 @@ from vacetune.wan.weights.files import Weights
 from vacetune.wan.weights.folder import ModelFolder
 from vacetune.wan.weights.loading import denoiser_files, empty_denoiser, load_for_inference
 from vacetune.wan.weights.storage import WeightStorage
-from vacetune.workflows.trained_run import TrainedExperts
+from vacetune.workflows.common.trained_run import TrainedExperts
 
 # The VAE's smallest tiles take about this much.
 _LEAST_ROOM_FOR_THE_VAE = 3 * GB

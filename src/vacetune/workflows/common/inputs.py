@@ -21,7 +21,7 @@ from vacetune.runs import record
 from vacetune.storage.files import digest
 from vacetune.storage.memo import Memo
 from vacetune.threads import cores, prefetch_map
-from vacetune.workflows.scanning import scan_dataset
+from vacetune.workflows.common.scanning import scan_dataset
 
 
 @dataclass(frozen=True)

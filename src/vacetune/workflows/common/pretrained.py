@@ -24,7 +24,7 @@ from vacetune.wan.weights.files import WeightFiles
 from vacetune.wan.weights.folder import ModelFolder
 from vacetune.wan.weights.loading import denoiser_files
 from vacetune.wan.weights.storage import WeightStorage
-from vacetune.workflows.inputs import Inputs
+from vacetune.workflows.common.inputs import Inputs
 
 
 @dataclass(frozen=True)

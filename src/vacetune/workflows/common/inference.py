@@ -18,11 +18,11 @@ from vacetune.runs.record import RunRecord
 from vacetune.settings import Mark
 from vacetune.wan.encoders.video import VideoEncoder
 from vacetune.wan.model.memory import tokens_of
-from vacetune.workflows.denoisers import Denoisers
-from vacetune.workflows.hardware import join_ranks
-from vacetune.workflows.inputs import Inputs, open_inputs
-from vacetune.workflows.pretrained import Pretrained
-from vacetune.workflows.trained_run import TrainedExperts, refuse_changes
+from vacetune.workflows.common.denoisers import Denoisers
+from vacetune.workflows.common.hardware import join_ranks
+from vacetune.workflows.common.inputs import Inputs, open_inputs
+from vacetune.workflows.common.pretrained import Pretrained
+from vacetune.workflows.common.trained_run import TrainedExperts, refuse_changes
 
 
 @dataclass(frozen=True)
