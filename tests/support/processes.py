@@ -62,7 +62,7 @@ def launch(*words, ranks=1, ok=True, main=driver.main, frozen=(), **environment)
     context = multiprocessing.get_context("forkserver")
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # the fork server imports before it is told our path
     context.set_forkserver_preload(
-        [__name__, "vacetune.workflows.finetune", "transformers.models.auto.tokenization_auto"]
+        [__name__, "vacetune.workflows.train.finetune", "transformers.models.auto.tokenization_auto"]
     )
     with tempfile.NamedTemporaryFile("r") as log:
         arguments = [

@@ -19,7 +19,7 @@ def import_without_starting_cuda():
     """A process that has asked for the number of cards can't use them after a fork."""
     real, answers = torch.cuda.is_available, [False]
     torch.cuda.is_available = lambda: answers[0] if answers else real()
-    for name in ("tests.support.driver", "vacetune.workflows.finetune"):
+    for name in ("tests.support.driver", "vacetune.workflows.train.finetune"):
         import_module(name)
     answers.clear()
     torch.cuda.is_available = real

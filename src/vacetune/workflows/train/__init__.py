@@ -39,6 +39,6 @@ def train(
         inputs = open_inputs(config, ranks, stored or replayed)
         inputs.announce(validates=config.validation.every > 0)
 
-        from vacetune.workflows.finetune import Finetune
+        from vacetune.workflows.train.finetune import Finetune
 
         return Finetune(inputs, ranks, folder, choices or {}, sweep).run(stored, replayed)

@@ -38,7 +38,7 @@ from vacetune.workflows.common.inputs import Inputs
 from vacetune.workflows.common.memory_plan import announce_layout, keep_tiles
 from vacetune.workflows.common.pretrained import Pretrained, explain_out_of_memory
 from vacetune.workflows.common.trained_run import weights_at
-from vacetune.workflows.results import describe_results, write_results
+from vacetune.workflows.train.results import describe_results, write_results
 
 PLATES_FOR_WANDB = 8
 
