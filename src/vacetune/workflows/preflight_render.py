@@ -32,7 +32,7 @@ from vacetune.workflows.common.denoisers import Denoisers
 from vacetune.workflows.common.inference import renderer_of
 from vacetune.workflows.common.trained_run import TrainedExperts
 from vacetune.workflows.preflight import random_weights, reporting
-from vacetune.workflows.render_plan import RenderOrder, RenderPlan
+from vacetune.workflows.render.plan import RenderOrder, RenderPlan
 
 _LONGEST_PASS_SECONDS = {"cuda": 15, "cpu": 2}
 

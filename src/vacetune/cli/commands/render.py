@@ -6,7 +6,7 @@ from vacetune.cli.job import Job
 from vacetune.errors import UserError
 from vacetune.workflows.common.trained_run import TrainedExperts, open_experts
 from vacetune.workflows.render import render
-from vacetune.workflows.render_plan import RenderOrder
+from vacetune.workflows.render.plan import RenderOrder
 
 
 def run(job: Job) -> None:

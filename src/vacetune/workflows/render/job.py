@@ -17,7 +17,7 @@ from vacetune.wan.model.memory import tokens_of
 from vacetune.workflows.common.denoisers import Denoisers
 from vacetune.workflows.common.inference import renderer_of
 from vacetune.workflows.common.pretrained import Pretrained
-from vacetune.workflows.render_plan import RenderPlan
+from vacetune.workflows.render.plan import RenderPlan
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from vacetune.rendering.folder import ManifestRow
 from vacetune.workflows.common.locking import locked
 from vacetune.workflows.common.pretrained import Pretrained, explain_out_of_memory
 from vacetune.workflows.common.trained_run import TrainedExperts
-from vacetune.workflows.render_job import RenderJob
-from vacetune.workflows.render_plan import RenderOrder, RenderPlan
-from vacetune.workflows.render_record import record_settings
+from vacetune.workflows.render.job import RenderJob
+from vacetune.workflows.render.plan import RenderOrder, RenderPlan
+from vacetune.workflows.render.record import record_settings
 
 
 def render(

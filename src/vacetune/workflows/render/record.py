@@ -10,7 +10,7 @@ from vacetune.runs.changes import differences, differences_at
 from vacetune.settings import Mark
 from vacetune.storage.memo import Memo
 from vacetune.storage.tensors import tensors_digest
-from vacetune.workflows.render_plan import RenderPlan
+from vacetune.workflows.render.plan import RenderPlan
 
 
 def record_settings(plan: RenderPlan, weights: Mapping[str, str]) -> None:

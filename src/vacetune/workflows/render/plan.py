@@ -19,7 +19,7 @@ from vacetune.rendering.looks import DEFAULT_LOOK, Look, read_looks
 from vacetune.workflows.common.inference import open_for_inference
 from vacetune.workflows.common.inputs import Inputs
 from vacetune.workflows.common.trained_run import TrainedExperts
-from vacetune.workflows.render_checks import require_a_place, require_suitable
+from vacetune.workflows.render.checks import require_a_place, require_suitable
 
 
 @dataclass(frozen=True)
