@@ -17,7 +17,7 @@ import numpy as np
 
 from vacetune import console
 from vacetune.config import load_config
-from vacetune.data.bundle_writer import write_window
+from vacetune.data.bundling.writer import write_window
 from vacetune.data.demo.episode import Episode
 from vacetune.data.demo.raycast import Camera
 from vacetune.data.media import frame_sequence

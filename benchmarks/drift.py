@@ -12,7 +12,7 @@ import numpy as np
 
 from vacetune import console
 from vacetune.config import load_config
-from vacetune.data.bundle_writer import write_window
+from vacetune.data.bundling.writer import write_window
 from vacetune.data.demo.episode import FPS, Episode
 from vacetune.evaluation.long_clips import FROM_THE_TRUE_START, chain_scores, long_footage
 from vacetune.evaluation.metrics import Scores, means

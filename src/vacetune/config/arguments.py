@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from vacetune.data.footage.settings import BundleConfig
+from vacetune.data.bundling.settings import BundleConfig
 from vacetune.settings import Settings, UserPath
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from vacetune.cli.job import Job
 from vacetune.console import command, counted, say, warn
-from vacetune.data.footage.cut import cut
+from vacetune.data.bundling.cut import cut
 from vacetune.errors import UserError
 from vacetune.storage.files import read_text
 

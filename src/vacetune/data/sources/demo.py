@@ -5,7 +5,7 @@ import shutil
 from pydantic import NonNegativeInt, PositiveInt
 
 from vacetune.console import with_progress
-from vacetune.data.bundle_writer import write_window
+from vacetune.data.bundling.writer import write_window
 from vacetune.data.demo.episode import DEMO_VERSION, FPS, Episode
 from vacetune.data.sources.bundles import Bundles
 from vacetune.data.types import Entry

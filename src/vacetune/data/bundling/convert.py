@@ -7,9 +7,9 @@ import cv2
 import numpy as np
 
 from vacetune import console
-from vacetune.data.footage.layer import FootageLayer
-from vacetune.data.footage.palette import SAME_COLOUR, Palette, earlier_colours, has_only_flat_colours
-from vacetune.data.footage.settings import BundleConfig
+from vacetune.data.bundling.layer import FootageLayer
+from vacetune.data.bundling.palette import SAME_COLOUR, Palette, earlier_colours, has_only_flat_colours
+from vacetune.data.bundling.settings import BundleConfig
 from vacetune.data.geometry import (
     depth_range,
     inverse_depth_bytes,

@@ -8,7 +8,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from vacetune.data.footage.settings import BundleConfig
+from vacetune.data.bundling.settings import BundleConfig
 from vacetune.errors import UserError
 from vacetune.storage.files import read_json, require_version, write_json
 

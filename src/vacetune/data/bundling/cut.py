@@ -9,10 +9,10 @@ import numpy as np
 
 from vacetune.console import say, warn, with_progress
 from vacetune.data import symptoms
-from vacetune.data.bundle_writer import write_window
-from vacetune.data.footage.convert import Reader, bundle_layers
-from vacetune.data.footage.layer import FootageLayer
-from vacetune.data.footage.settings import BundleConfig
+from vacetune.data.bundling.convert import Reader, bundle_layers
+from vacetune.data.bundling.layer import FootageLayer
+from vacetune.data.bundling.settings import BundleConfig
+from vacetune.data.bundling.writer import write_window
 from vacetune.data.media.frame_sequence import as_one_clip
 from vacetune.data.media.inspection import disagreements
 from vacetune.data.media.stills import read_still
