@@ -13,7 +13,8 @@ from vacetune.data.buckets import SizePolicy
 from vacetune.data.control import Control
 from vacetune.data.frames import FramePolicy
 from vacetune.data.letterbox import Letterbox
-from vacetune.data.sources.base import NEWEST_RULES, Source
+from vacetune.data.sources.base import Source
+from vacetune.data.sources.reading_rules import NEWEST_RULES
 from vacetune.data.tasks import TaskConfig
 from vacetune.data.types import Clip
 from vacetune.errors import UserError

@@ -90,7 +90,7 @@ class PlateDataset:
 
     def _choose_frames(self, clip: Clip, rng: np.random.Generator | None) -> tuple[tuple[int, ...], int]:
         """A photo trains as one frame, and is not padded to a video."""
-        return ((0,), 1) if clip.frames == 1 and not self.source.keeps_first_rules else self.frames.choose(clip, rng)
+        return ((0,), 1) if clip.frames == 1 and not self.source.rules.pads_photos else self.frames.choose(clip, rng)
 
     def key(self, recipe: Recipe) -> str:
         """A digest of all that decides a recipe's pixels, and of no path."""

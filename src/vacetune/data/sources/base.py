@@ -11,15 +11,14 @@ import numpy as np
 from pydantic import Field
 
 from vacetune.data.control import CONTROLS, Control
+from vacetune.data.sources.reading_rules import ReadingRules, rules_numbered
 from vacetune.data.types import DEPTH_LAYERS, Clip, Entry, Layers
 from vacetune.errors import UserError
 from vacetune.settings import FolderOrHubName, Mark, Names, Settings, UserPath
 from vacetune.storage.files import read_text
 
-NEWEST_RULES = 2
 # The keys of `data` that go with a trained adapter to any other data.
 KEYS_OF_PREPROCESSING = ("max_seg_id", "reference_frame", "grid", "depth_model", "depth_model_output")
-FIRST_RULES = "The run keeps that, as it began with it; a new run doesn't."
 
 
 class Source(Settings):
@@ -49,9 +48,9 @@ class Source(Settings):
         return {"": self}
 
     @property
-    def keeps_first_rules(self) -> bool:
-        """Whether files are read as the first release read them, so that a run of that release keeps its data."""
-        return self.reading_rules == 1
+    def rules(self) -> ReadingRules:
+        """The rules by which its files are read. A stored run keeps those that it began with."""
+        return rules_numbered(self.reading_rules)
 
     @abstractmethod
     def find(self) -> list[Entry]:
@@ -72,7 +71,7 @@ class Source(Settings):
         found = self.find()
         if not found:
             raise UserError(f"data.root={self.root} holds no {self.looks_like}. Check the path and the `data` option.")
-        return _with_unique_ids(found if self.keeps_first_rules else _with_own_episodes(found))
+        return _with_unique_ids(_with_own_episodes(found) if self.rules.separates_namesakes else found)
 
     def can_supply(self, control: Control | type[Control]) -> bool:
         return control.layers <= self.layers | (DEPTH_LAYERS if self.depth_model else set())

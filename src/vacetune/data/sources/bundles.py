@@ -85,9 +85,7 @@ class Bundles(Source):
             faults.messages += [f"{files[layer]} {fault}" for fault in self._faults(layer, info, frames)]
         faults.raise_any()
         self._name_unused(entry, {*files.values(), *references})
-        return [
-            replace(clip_of_streams(entry, files, videos, caption, references, self.keeps_first_rules), start=start)
-        ]
+        return [replace(clip_of_streams(entry, files, videos, caption, references, self.rules), start=start)]
 
     def read(self, clip: Clip, layers: frozenset[str], indices: Sequence[int]) -> Iterator[Layers]:
         return side_by_side({layer: read_stream(clip, layer, indices) for layer in layers}, len(indices))
@@ -100,7 +98,11 @@ class Bundles(Source):
         """The files of that name, or else a folder of frames with it."""
         patterns = [pattern.lower() for pattern in self._patterns(key)]
         files = [path for name, path in entry.files.items() if any(fnmatchcase(name, each) for each in patterns)]
-        if files or key not in ("target_name", "mask_name") or (self.keeps_first_rules and key == "mask_name"):
+        if (
+            files
+            or key not in ("target_name", "mask_name")
+            or (key == "mask_name" and not self.rules.finds_mask_folders)
+        ):
             return [path for path in files if not path.is_dir()] or files
         return [path for name, path in entry.files.items() if f"{name}.*" in patterns and path.is_dir()]
 

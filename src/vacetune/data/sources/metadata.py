@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from vacetune.console import counted
-from vacetune.data.sources.base import FIRST_RULES
+from vacetune.data.sources.reading_rules import ReadingRules
 from vacetune.errors import UserError
 from vacetune.notices import notice
 from vacetune.storage.files import parse_json, read_text
@@ -35,24 +35,24 @@ _TITLE_ROWS = 20
 Row = dict[str, Any]
 
 
-def read_metadata(path: Path, first_rules: bool = False) -> list[tuple[str, Row]]:
+def read_metadata(path: Path, rules: ReadingRules) -> list[tuple[str, Row]]:
     """Each row's place, for messages, and its cells that are not empty, under our column names."""
     text = read_text(path, MAX_METADATA_BYTES)
-    csv_rows = partial(_csv_rows, first_rules=first_rules)
+    csv_rows = partial(_csv_rows, rules=rules)
     reader: Any = {".json": _json_rows, ".jsonl": _jsonl_rows}.get(path.suffix.lower(), csv_rows)
     rows, has_prompts, unused = [], False, defaultdict(list)
     for place, row in reader(path, text):
         if not isinstance(row, dict):
             raise UserError(f"{place} is not an object. Each row needs at least `video` and `prompt`.")
         row = {_column(name): value.strip() if isinstance(value, str) else value for name, value in row.items()}
-        if not (first_rules and "video" in row):
+        if rules.knows_later_columns or "video" not in row:
             row = _with_our_names(row)
         has_prompts = has_prompts or "prompt" in row
         # pandas writes NaN for an empty cell, and NaN is the one value that differs from itself.
         cells = {name: value for name, value in row.items() if value not in (None, "", []) and value == value}
-        for name in cells.keys() - {*COLUMNS, *(() if first_rules else PART_COLUMNS), ""}:
+        for name in cells.keys() - {*COLUMNS, *(PART_COLUMNS if rules.knows_later_columns else ()), ""}:
             unused[name].append(place)
-            if not first_rules and (meant := _meant_column(name, frozenset(row))):
+            if rules.knows_later_columns and (meant := _meant_column(name, frozenset(row))):
                 raise UserError(f"{place} has `{name}`, which would be ignored. Rename it to `{meant}`, or remove it.")
         if cells:
             rows.append((place, cells))
@@ -102,15 +102,13 @@ def _jsonl_rows(path: Path, text: str) -> Iterator[tuple[str, Any]]:
             yield f"{path} line {number}", parse_json(line, f"{path} line {number}")
 
 
-def _csv_rows(path: Path, text: str, first_rules: bool) -> Iterator[tuple[str, Any]]:
+def _csv_rows(path: Path, text: str, rules: ReadingRules) -> Iterator[tuple[str, Any]]:
     lines = io.StringIO(text).readlines()
     start, delimiter = _header_line(path, lines)
     reader = _csv_reader(lines[start:], delimiter)
     try:
-        header = _column_names(next(reader))
-        if first_rules and (split := _column_names(lines[start].replace('"', "").split(delimiter))) != header:
-            notice(f"has a separator within a column's name, which shifts the columns after it. {FIRST_RULES}", path)
-            header = split
+        split = _column_names(lines[start].replace('"', "").split(delimiter))
+        header = rules.header(path, _column_names(next(reader)), split)
         for cells in reader:
             place = f"{path} line {start + reader.line_num}"
             if any(cell.strip() for cell in cells[len(header) :]):

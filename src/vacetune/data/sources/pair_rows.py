@@ -9,30 +9,29 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from vacetune.data.sources.base import FIRST_RULES
 from vacetune.data.sources.metadata import Row, read_metadata
+from vacetune.data.sources.reading_rules import ReadingRules
 from vacetune.data.sources.typed_paths import PathFinder
 from vacetune.data.types import Entry
 from vacetune.errors import UserError
-from vacetune.notices import notice
 
 LAYER_COLUMNS = {"target": "video", "given": "vace_video", "vace_mask": "vace_video_mask", "fg_mask": "fg_mask"}
 
 
-def entries_of(table: Path, root: Path, first_rules: bool) -> list[Entry]:
-    rows, finder = read_metadata(table, first_rules), PathFinder(table.parent)
+def entries_of(table: Path, root: Path, rules: ReadingRules) -> list[Entry]:
+    rows, finder = read_metadata(table, rules), PathFinder(table.parent)
     files = [_files(place, row, finder) for place, row in rows]
     leads = [each.get("target") or each.get("given") for each in files]
     ids = _ids(filter(None, leads), table.parent, root)
     entries = []
     for (place, row), paths, lead in zip(rows, files, leads, strict=True):
         id = ids[lead] if lead else "row"
-        details: dict[str, Any] = {"place": place, "prompt": _prompt(place, row.get("prompt", ""), first_rules)}
-        if not first_rules and (frames := _frame_range(place, row)):
+        details: dict[str, Any] = {"place": place, "prompt": _prompt(place, row.get("prompt", ""), rules)}
+        if rules.knows_later_columns and (frames := _frame_range(place, row)):
             details["frame_range"] = frames
         camera = _episode(row["camera"]) if "camera" in row else None
         entry = Entry(id, _episode(row["episode"]) if "episode" in row else id, paths, details, camera)
-        entries.append(_as_first_read(entry, row, table.parent) if first_rules else entry)
+        entries.append(rules.row_entry(entry, _names(place, row, finder), row.get("episode"), table.parent))
     return entries
 
 
@@ -103,29 +102,9 @@ def _episode(cell: object) -> str:
     return re.sub(r"^(-?\d+)\.0$", r"\1", str(cell))
 
 
-def _prompt(place: str, cell: object, first_rules: bool) -> str:
-    if not isinstance(cell, list | dict):
-        return str(cell)
-    if first_rules:
-        notice(f"has a list for a prompt, which is used with its brackets. {FIRST_RULES}", place)
+def _prompt(place: str, cell: object, rules: ReadingRules) -> str:
+    if not isinstance(cell, list | dict) or rules.keeps_listed_prompt(place):
         return str(cell)
     if isinstance(cell, list) and len(cell) == 1 and isinstance(cell[0], str):
         return cell[0].strip()
     raise UserError(f"{place} has several values for its prompt. Keep one, or give each a row of its own.")
-
-
-def _as_first_read(entry: Entry, row: Row, folder: Path) -> Entry:
-    """The files, id and episode that the first release gave a row, wherever it could read that row at all."""
-    place, folder = entry.details["place"], Path(os.path.normpath(folder))
-    names = _names(place, row, PathFinder(folder))
-    files = {role: Path(os.path.normpath(folder / name.replace("\\", "/"))) for role, name in names.items()}
-    files = {role: path if path.exists() else entry.files[role] for role, path in files.items()}
-    if not (lead := files.get("target") or files.get("given")):
-        return entry
-    id = _without_extension(lead, folder) if folder in lead.parents else Path(lead.resolve().name).stem
-    first = Entry(id, str(row.get("episode", id)), files, entry.details)
-    if (first.id, first.episode) != (entry.id, entry.episode):
-        notice(f"has an id or an episode that may be mixed up with another's. {FIRST_RULES}", place)
-    if any(path.resolve() != entry.files[role].resolve() for role, path in files.items()):
-        notice(f"names a file through `..` and a link, and gets another than a shell would. {FIRST_RULES}", place)
-    return first

@@ -33,7 +33,7 @@ class Pairs(CaptionedSource):
 
     def find(self) -> list[Entry]:
         if table := self._table():
-            return entries_of(table, self.root, self.keeps_first_rules)
+            return entries_of(table, self.root, self.rules)
         return [
             Entry(
                 self.id_of(path),
@@ -41,7 +41,7 @@ class Pairs(CaptionedSource):
                 {"target": path} | ({"caption.txt": caption} if caption else {}),
                 {"place": str(path)},
             )
-            for path, caption in clips_in(self.root, self.keeps_first_rules)
+            for path, caption in clips_in(self.root, self.rules)
         ]
 
     def inspect(self, entry: Entry, layers: frozenset[str]) -> list[Clip]:
@@ -62,12 +62,12 @@ class Pairs(CaptionedSource):
         for path in references:
             with faults.collect():
                 read_still(path)
-        videos = inspect_streams(files, faults, first_rules=self.keeps_first_rules)
+        videos = inspect_streams(files, faults, photos_as_videos=self.rules.gives_photos_to_ffmpeg(files.values()))
         faults.raise_any()
         if "frame_range" in entry.details:
             videos = _cut(videos, place, *entry.details["frame_range"])
         caption = entry.details.get("prompt") or self.caption_of(entry)
-        clip = clip_of_streams(entry, files, videos, caption, references, self.keeps_first_rules)
+        clip = clip_of_streams(entry, files, videos, caption, references, self.rules)
         # By content: a copy of the target under another name gives the answer away just as well.
         control_is_target = "given" not in files or ("target" in files and _same_bytes(files["given"], files["target"]))
         if "vace_mask" in files and (control_is_target or self.grey_masked):

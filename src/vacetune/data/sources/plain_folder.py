@@ -7,17 +7,17 @@ from pathlib import Path
 from vacetune.data.media.arrays import ARRAY_SUFFIXES
 from vacetune.data.media.stills import IMAGE_SUFFIXES, frame_count
 from vacetune.data.media.video import VIDEO_SUFFIXES, holds_video
-from vacetune.data.sources.base import FIRST_RULES
+from vacetune.data.sources.reading_rules import ReadingRules
 from vacetune.data.sources.typed_paths import plain_name
 from vacetune.notices import notice
-from vacetune.storage.files import files_by_name, folders_under, visible_entries
+from vacetune.storage.files import folders_under, visible_entries
 
 _NEVER_VIDEO = ARRAY_SUFFIXES | {".txt", ".json", ".jsonl", ".csv", ".md", ".yaml", ".safetensors", ".pt"}
 # Containers that FFmpeg would know, so that a broken file of one is a fault and not just left out.
 _RARER_VIDEO_SUFFIXES = {".mts", ".m2ts", ".flv", ".wmv", ".mxf", ".ogv", ".3gp", ".y4m", ".vob", ".asf"}
 
 
-def clips_in(root: Path, first_rules: bool) -> Iterator[tuple[Path, Path | None]]:
+def clips_in(root: Path, rules: ReadingRules) -> Iterator[tuple[Path, Path | None]]:
     """Each clip's footage and its caption file. `root` may be one video. All that is left out is noticed."""
     taken: set[Path] = set()
     for folder in folders_under(root) if root.is_dir() else [root.parent]:
@@ -27,7 +27,6 @@ def clips_in(root: Path, first_rules: bool) -> Iterator[tuple[Path, Path | None]
         captions = {plain_name(path.name): path for path in paths} | {path.name: path for path in paths}
         videos = {path for path in paths if (root.is_dir() or path == root) and is_video(path)}
         owners = Counter(plain_name(path.stem) for path in videos)
-        first_found = {path for path in files_by_name(folder).values() if path.suffix.lower() in VIDEO_SUFFIXES}
         for path in paths if root.is_dir() else videos:
             stem = path.name if path.is_dir() else path.stem
             caption = captions.get(f"{stem}.txt") or captions.get(plain_name(f"{stem}.txt"))
@@ -35,8 +34,7 @@ def clips_in(root: Path, first_rules: bool) -> Iterator[tuple[Path, Path | None]
             has_own_caption = caption is not None and not owners[plain_name(stem)]
             if path not in videos and not (has_own_caption and _is_pictures(path)):
                 continue
-            if first_rules and path not in first_found:
-                notice(f"is left out. {FIRST_RULES}", path)
+            if rules.leaves_out(path):
                 taken.add(path)
                 continue
             taken |= {path, caption or path}

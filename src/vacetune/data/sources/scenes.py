@@ -15,7 +15,7 @@ from vacetune.data.geometry import (
     normals_from_depth,
     valid_or_nan,
 )
-from vacetune.data.sources.base import FIRST_RULES, CaptionedSource
+from vacetune.data.sources.base import CaptionedSource
 from vacetune.data.sources.scene_files import SCENE_FILES, Geometry, read_geometry, read_pt, require_shape
 from vacetune.data.sources.streams import clip_of_streams, inspect_streams, read_stream
 from vacetune.data.types import Clip, Entry, Layers, Size
@@ -99,12 +99,7 @@ class Scenes(CaptionedSource):
         robust = depth_range(frames())
         if robust and robust[1] < 1.01 * robust[0]:
             notice("has depth that is nearly flat, so there is little to follow. Check its export.")
-        if not self.keeps_first_rules:
-            return robust
-        full = full_depth_range(frames())
-        if robust and full and robust[0] > 1.25 * full[0]:
-            notice(f"has its depth scaled by a few stray pixels, which darken the rest. {FIRST_RULES}")
-        return full
+        return self.rules.depth_range(robust, lambda: full_depth_range(frames()))
 
 
 def _geometry(files: dict[str, Path]) -> Geometry:

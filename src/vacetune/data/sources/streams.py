@@ -10,10 +10,10 @@ import numpy as np
 from vacetune.data import symptoms
 from vacetune.data.media.frame_sequence import FrameSequence, as_one_clip
 from vacetune.data.media.inspection import VideoInfo, disagreements
-from vacetune.data.media.stills import IMAGE_SUFFIXES
 from vacetune.data.media.video import Kind
 from vacetune.data.shared_files import once
-from vacetune.data.sources.base import FIRST_RULES, binary_mask
+from vacetune.data.sources.base import binary_mask
+from vacetune.data.sources.reading_rules import ReadingRules
 from vacetune.data.types import Clip, Entry
 from vacetune.errors import Faults
 from vacetune.notices import notice
@@ -26,15 +26,15 @@ def _kind(layer: str) -> Kind:
 
 
 def inspect_streams(
-    files: Mapping[str, Path], faults: Faults, known_frames: int | None = None, first_rules: bool = False
+    files: Mapping[str, Path], faults: Faults, known_frames: int | None = None, photos_as_videos: bool = False
 ) -> dict[str, VideoInfo]:
     """The layers that can be read, by name. What is wrong with any of them, or between them, goes to `faults`."""
-    # The first rules gave photos to FFmpeg, whose JPEG decoder rounds in its own way.
-    as_videos = first_rules and all(path.suffix.lower() in IMAGE_SUFFIXES for path in files.values())
     videos = {}
     for layer, path in files.items():
         with faults.collect():
-            sequence = FrameSequence(path, "video") if as_videos else FrameSequence.at(path, holds_ids=layer == "seg")
+            sequence = (
+                FrameSequence(path, "video") if photos_as_videos else FrameSequence.at(path, holds_ids=layer == "seg")
+            )
             kind = "alpha" if layer in _MASKS else _kind(layer)
             videos[layer] = info = once((sequence.form, kind), path, partial(sequence.inspect, kind))
             if info.cut_short and known_frames != info.frames:
@@ -52,7 +52,7 @@ def clip_of_streams(
     videos: Mapping[str, VideoInfo],
     caption: str,
     references: Sequence[Path],
-    first_rules: bool = False,
+    rules: ReadingRules,
 ) -> Clip:
     """A clip whose layers are these checked videos. The first gives its length, size and rate."""
     for text in _symptoms(videos):
@@ -69,7 +69,7 @@ def clip_of_streams(
         caption=caption,
         references=tuple(references),
         times=lead.times,
-        details={layer: _how_to_read(info, first_rules) for layer, info in videos.items()},
+        details={layer: _how_to_read(info, rules) for layer, info in videos.items()},
         seek_hints={
             layer: [list(each) for each in info.seek_points] for layer, info in videos.items() if info.form == "video"
         },
@@ -84,14 +84,12 @@ def read_stream(clip: Clip, layer: str, indices: Sequence[int]) -> Iterator[np.n
         yield binary_mask(frame, how["peak"]) if layer in _MASKS else frame.astype(np.uint8, copy=False)
 
 
-def _how_to_read(info: VideoInfo, first_rules: bool) -> dict[str, Any]:
+def _how_to_read(info: VideoInfo, rules: ReadingRules) -> dict[str, Any]:
     """It is part of the clip's digest, so a plain video's must stay as it is."""
     how: dict[str, Any] = {"peak": info.peak} | ({} if info.form == "video" else {"form": info.form})
     if info.span:
         how |= {"first": info.span.start, "frames": len(info.span)}
-    if info.alpha_peak and first_rules:
-        notice(f"has a mask whose matte is in its alpha, which is ignored. {FIRST_RULES}")
-    elif info.alpha_peak:
+    if info.alpha_peak and rules.uses_alpha():
         how |= {"peak": info.alpha_peak, "alpha": True}
     return how
 

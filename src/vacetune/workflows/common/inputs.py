@@ -10,7 +10,6 @@ from vacetune.data.dataset import PlateDataset
 from vacetune.data.identity import DIGEST_VERSION, digest_under
 from vacetune.data.plan import Plan
 from vacetune.data.recipe import Recipe
-from vacetune.data.sources.base import FIRST_RULES
 from vacetune.data.split import Split
 from vacetune.data.types import Clip
 from vacetune.distributed.ranks import Ranks
@@ -114,8 +113,7 @@ class Inputs:
             warn(f"{cause}, so nothing is held out: validation is scoring training clips.")
         for line in sibling_warnings(self.split) if validates else ():
             warn(line)
-        if self.dataset.source.keeps_first_rules and {clip.frames > 1 for clip in self.clips} == {True, False}:
-            warn(f"Photos and videos all train at {counted(self.config.frames.count or 1, 'frame')}. {FIRST_RULES}")
+        self.dataset.source.rules.warn_of_photos(self.clips, self.config.frames.count or 1)
         if uncaptioned := sum(not clip.caption for clip in self.clips):
             warn(f"The caption is empty for {counted(uncaptioned, 'clip')}. `vacetune check` lists them.")
 

@@ -1,0 +1,128 @@
+"""The rules by which files are read, today and in earlier releases.
+
+A stored run must go on with the very frames and captions that it began with. So where a later release reads a file
+better, the earlier way stays here, and `data.reading_rules` records which rules a run uses.
+"""
+
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+
+from vacetune.console import counted
+from vacetune.data.media.stills import IMAGE_SUFFIXES
+from vacetune.data.media.video import VIDEO_SUFFIXES
+from vacetune.data.types import Clip, Entry
+from vacetune.notices import notice
+from vacetune.storage.files import files_by_name
+
+DepthRange = tuple[float, float] | None
+_KEPT = "The run keeps that, as it began with it; a new run doesn't."
+
+
+class ReadingRules:
+    """Today's rules. Each attribute and method is a point at which an earlier release differed."""
+
+    pads_photos = False  # to a video's length
+    separates_namesakes = True  # two files that differ only in their extensions are two episodes
+    finds_mask_folders = True  # a bundle's mask may be a folder of frames
+    # A metadata file may have `frame_range` and `camera`, VideoX-Fun's names beside `video`, and no misspelt column.
+    knows_later_columns = True
+
+    def leaves_out(self, path: Path) -> bool:
+        """Whether footage in a folder with no metadata is ignored."""
+        return False
+
+    def gives_photos_to_ffmpeg(self, paths: Collection[Path]) -> bool:
+        """Whether a clip of those files is decoded as videos are, whose JPEG decoder rounds in its own way."""
+        return False
+
+    def uses_alpha(self) -> bool:
+        """Asked of a mask whose matte is in its alpha channel."""
+        return True
+
+    def keeps_listed_prompt(self, place: str) -> bool:
+        """Asked of a row whose prompt is a list: whether that is used as text, with its brackets."""
+        return False
+
+    def header(self, path: Path, parsed: list[str], split_at_separators: list[str]) -> list[str]:
+        """The column names of a CSV file, from its header as parsed and as split with no regard for quotes."""
+        return parsed
+
+    def row_entry(self, entry: Entry, names: Mapping[str, str], episode: object, folder: Path) -> Entry:
+        """A metadata row's entry. `names` are its files as typed, by role, and `episode` is its cell or None."""
+        return entry
+
+    def depth_range(self, without_strays: DepthRange, of_all_pixels: Callable[[], DepthRange]) -> DepthRange:
+        """The range by which a scene's depth is scaled."""
+        return without_strays
+
+    def warn_of_photos(self, clips: Sequence[Clip], frames: int) -> None:
+        """Say so if photos among the clips train at the videos' count of `frames`."""
+
+
+class FirstRules(ReadingRules):
+    """The rules of the first release. Each says so where it changes what is read."""
+
+    pads_photos = True
+    separates_namesakes = finds_mask_folders = knows_later_columns = False
+
+    def __init__(self) -> None:
+        self._listings: dict[Path, set[Path]] = {}
+
+    def leaves_out(self, path: Path) -> bool:
+        if path.parent not in self._listings:
+            self._listings[path.parent] = set(files_by_name(path.parent).values())
+        if path in self._listings[path.parent] and path.suffix.lower() in VIDEO_SUFFIXES:
+            return False
+        notice(f"is left out. {_KEPT}", path)
+        return True
+
+    def gives_photos_to_ffmpeg(self, paths: Collection[Path]) -> bool:
+        return all(path.suffix.lower() in IMAGE_SUFFIXES for path in paths)
+
+    def uses_alpha(self) -> bool:
+        notice(f"has a mask whose matte is in its alpha, which is ignored. {_KEPT}")
+        return False
+
+    def keeps_listed_prompt(self, place: str) -> bool:
+        notice(f"has a list for a prompt, which is used with its brackets. {_KEPT}", place)
+        return True
+
+    def header(self, path: Path, parsed: list[str], split_at_separators: list[str]) -> list[str]:
+        if split_at_separators != parsed:
+            notice(f"has a separator within a column's name, which shifts the columns after it. {_KEPT}", path)
+        return split_at_separators
+
+    def row_entry(self, entry: Entry, names: Mapping[str, str], episode: object, folder: Path) -> Entry:
+        place, folder = entry.details["place"], Path(os.path.normpath(folder))
+        files = {role: Path(os.path.normpath(folder / name.replace("\\", "/"))) for role, name in names.items()}
+        files = {role: path if path.exists() else entry.files[role] for role, path in files.items()}
+        if not (lead := files.get("target") or files.get("given")):
+            return entry
+        id = Path(lead.resolve().name).stem
+        if folder in lead.parents:
+            id = (lead if lead.is_dir() else lead.with_suffix("")).relative_to(folder).as_posix()
+        first = Entry(id, id if episode is None else str(episode), files, entry.details)
+        if (first.id, first.episode) != (entry.id, entry.episode):
+            notice(f"has an id or an episode that may be mixed up with another's. {_KEPT}", place)
+        if any(path.resolve() != entry.files[role].resolve() for role, path in files.items()):
+            notice(f"names a file through `..` and a link, and gets another than a shell would. {_KEPT}", place)
+        return first
+
+    def depth_range(self, without_strays: DepthRange, of_all_pixels: Callable[[], DepthRange]) -> DepthRange:
+        full = of_all_pixels()
+        if without_strays and full and without_strays[0] > 1.25 * full[0]:
+            notice(f"has its depth scaled by a few stray pixels, which darken the rest. {_KEPT}")
+        return full
+
+    def warn_of_photos(self, clips: Sequence[Clip], frames: int) -> None:
+        if {clip.frames > 1 for clip in clips} == {True, False}:
+            notice(f"Photos and videos all train at {counted(frames, 'frame')}. {_KEPT}")
+
+
+NEWEST_RULES = 2
+
+
+def rules_numbered(number: int | None) -> ReadingRules:
+    """The rules that `data.reading_rules` names. None is the newest."""
+    return FirstRules() if number == 1 else ReadingRules()
