@@ -3,21 +3,21 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from vacetune.data.media.stills import read_still
 from vacetune.data.sources.typed_paths import PathFinder, plain_name
 from vacetune.errors import Faults, UserError
 from vacetune.storage.files import digest, file_digest
-from vacetune.storage.yaml_files import read_yaml, with_plain_keys
+from vacetune.storage.yaml_files import as_list, read_yaml, with_plain_keys
 
 Picture = Path | Literal["source"]
 
-_KEYS = ("name", "prompt", "reference", "first_frame", "seed")
 _FIRST_FIELDS = ("name", "prompt", "references", "first_frame", "seed")
 # A name becomes a folder, beside these files.
 _NAME = re.compile(r"[^\W_][\w .+-]{0,99}")
@@ -80,45 +80,62 @@ def read_looks(path: Path) -> list[Look]:
     return looks
 
 
-def _look(place: str, entry: Any, finder: PathFinder) -> Look:
-    if not isinstance(entry, dict):
-        raise UserError(f"{place} has no keys. Write it as `- name: {entry}`.")
-    if faults := [f"{place} {fault}" for fault in _faults(entry)]:
-        raise UserError("\n".join(faults))
-    references = entry.get("reference") or []
-    return Look(
-        unicodedata.normalize("NFC", entry["name"].strip()),
-        entry.get("prompt"),
-        tuple(_picture(place, name, finder) for name in (references if isinstance(references, list) else [references])),
-        _picture(place, entry["first_frame"], finder) if entry.get("first_frame") else None,
-        int(entry["seed"]) if entry.get("seed") else None,
-    )
+class _Entry(BaseModel):
+    """One look as its file gives it. Each error's text continues a sentence that starts with the look's place."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    name: str
+    prompt: str | None = None
+    reference: Annotated[list[str], BeforeValidator(as_list)] = []
+    first_frame: str | None = None
+    seed: Annotated[int | None, BeforeValidator(lambda text: text or None), Field(ge=0, lt=10**30)] = None
+
+    @field_validator("name")
+    @classmethod
+    def _names_a_folder(cls, name: str) -> str:
+        # To `re`, a separate accent or a vowel sign is no letter.
+        letters = "".join(each for each in name.strip() if not unicodedata.category(each).startswith("M"))
+        if not _NAME.fullmatch(letters) or letters.lower() in _TAKEN_NAMES:
+            raise ValueError(
+                f"is named {name!r}, which can't be its folder. Start with a letter, and use letters, digits, _ and -."
+            )
+        return unicodedata.normalize("NFC", name.strip())
 
 
-def _faults(entry: dict[str, Any]) -> Iterator[str]:
-    for key in sorted(entry.keys() - set(_KEYS)):
-        meant = get_close_matches(key, _KEYS, 1)
-        advice = f"Did you mean `{meant[0]}`?" if meant else f"A look has: {', '.join(_KEYS)}."
-        yield f"has `{key}`, which would be ignored. {advice}"
-    name, seed = str(entry.get("name") or "").strip(), entry.get("seed")
-    if not name:
-        yield "has no `name`. Give it one, for its folder."
-    elif not _NAME.fullmatch(_without_accents(name)) or name.lower() in _TAKEN_NAMES:
-        yield f"is named {name!r}, which can't be its folder. Start with a letter, and use letters, digits, _ and -."
-    if not isinstance(entry.get("prompt"), str | None):
-        yield "has a prompt that YAML doesn't read as text. Put quotes around it."
-    if seed and not (isinstance(seed, str) and re.fullmatch(r"[0-9]{1,30}", seed)):
-        yield f"has the seed {seed}. It must be a whole number, 0 or more."
+_WRONG_VALUES = {
+    "name": "has no `name`. Give it one, for its folder.",
+    "prompt": "has a prompt that YAML doesn't read as text. Put quotes around it.",
+    "reference": "has {!r} in place of an image. Give a file's name, or `source`.",
+    "first_frame": "has {!r} in place of an image. Give a file's name, or `source`.",
+    "seed": "has the seed {}. It must be a whole number, 0 or more.",
+}
 
 
-def _without_accents(name: str) -> str:
-    """To `re`, a separate accent or a vowel sign is no letter."""
-    return "".join(each for each in name if not unicodedata.category(each).startswith("M"))
+def _look(place: str, typed: Any, finder: PathFinder) -> Look:
+    if not isinstance(typed, dict):
+        raise UserError(f"{place} has no keys. Write it as `- name: {typed}`.")
+    try:
+        entry = _Entry.model_validate(typed)
+    except ValidationError as error:
+        raise UserError("\n".join(f"{place} {_explained(each)}" for each in error.errors())) from None
+    references = tuple(_picture(place, name, finder) for name in entry.reference)
+    first_frame = _picture(place, entry.first_frame, finder) if entry.first_frame else None
+    return Look(entry.name, entry.prompt, references, first_frame, entry.seed)
 
 
-def _picture(place: str, name: Any, finder: PathFinder) -> Picture:
-    if not isinstance(name, str) or "\0" in name:
-        raise UserError(f"{place} has {name!r} in place of an image. Give a file's name, or `source`.")
+def _explained(error: Any) -> str:
+    key, keys = error["loc"][0], list(_Entry.model_fields)
+    if error["type"] == "extra_forbidden":
+        meant = get_close_matches(key, keys, 1)
+        advice = f"Did you mean `{meant[0]}`?" if meant else f"A look has: {', '.join(keys)}."
+        return f"has `{key}`, which would be ignored. {advice}"
+    return str(error["ctx"]["error"]) if error["type"] == "value_error" else _WRONG_VALUES[key].format(error["input"])
+
+
+def _picture(place: str, name: str, finder: PathFinder) -> Picture:
+    if "\0" in name:
+        raise UserError(f"{place} {_WRONG_VALUES['reference'].format(name)}")
     if name.strip().lower() == "source":
         return "source"
     path = finder.find(str(Path(name.strip()).expanduser()))

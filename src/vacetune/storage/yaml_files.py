@@ -49,3 +49,8 @@ def with_plain_keys(section: Any) -> Any:
     if not isinstance(section, dict):
         return section
     return {re.sub(r"[\s-]+", "_", key.strip().lower()): value for key, value in section.items()}
+
+
+def as_list(value: Any) -> Any:
+    """A value that may be one item, a list of them or empty, as a list."""
+    return value if isinstance(value, list) else [value] * bool(value)
