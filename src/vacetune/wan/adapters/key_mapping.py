@@ -2,27 +2,14 @@
 
 import re
 from functools import cache
-from typing import Literal
+from typing import Literal, get_args
+
+from vacetune.wan.settings import Target
+from vacetune.wan.weights.checkpoint_keys import BLOCK_PARTS
 
 Runtime = Literal["diffsynth", "comfyui", "diffusers"]
-_LAYERS = [f"{kind}_attn.{part}" for kind in ("self", "cross") for part in "qkvo"] + [
-    "ffn.0",
-    "ffn.2",
-    "before_proj",
-    "after_proj",
-]
-_TO_DIFFUSERS = [
-    (r"\.self_attn\.", ".attn1."),
-    (r"\.cross_attn\.", ".attn2."),
-    (r"\.([qkv])\.", r".to_\1."),
-    (r"\.o\.", ".to_out.0."),
-    (r"\.ffn\.0\.", ".ffn.net.0.proj."),
-    (r"\.ffn\.2\.", ".ffn.net.2."),
-    (r"\.before_proj\.", ".proj_in."),
-    (r"\.after_proj\.", ".proj_out."),
-    (r"\.norm3\.", ".norm2."),
-    (r"\.modulation$", ".scale_shift_table"),
-]
+# A target that is one letter stands for that layer of both attentions.
+_LAYERS = [target for target in get_args(Target) if len(target) > 1]
 _PREFIX = re.compile(r"^((model|base_model|diffusion_model|transformer|pipe|vace)\.|lora_unet_)+")
 _LORA_KEY = re.compile(
     r"vace_blocks[._](?P<block>\d+)[._](?P<layer>.+?)\.(?P<part>alpha|lora[._](A|B|down|up))(\.default)?(\.weight)?"
@@ -31,8 +18,8 @@ _LORA_KEY = re.compile(
 
 def diffusers_name(name: str) -> str:
     """diffusers' name for a tensor of the VACE branch."""
-    for ours, theirs in _TO_DIFFUSERS:
-        name = re.sub(ours, theirs, name)
+    for ours, theirs in BLOCK_PARTS:
+        name = name.replace(ours, theirs)
     return name
 
 

@@ -5,21 +5,26 @@ from collections.abc import Callable
 
 Rule = tuple[str, str | Callable[[re.Match[str]], str]]
 
+# The parts of a block: our published name, and diffusers' name for the same. Replacing them in order works both ways.
+BLOCK_PARTS = [
+    (".self_attn.", ".attn1."),
+    (".cross_attn.", ".attn2."),
+    *((f".{part}.", f".to_{part}.") for part in "qkv"),
+    (".o.", ".to_out.0."),
+    (".ffn.0.", ".ffn.net.0.proj."),
+    (".ffn.2.", ".ffn.net.2."),
+    (".norm3.", ".norm2."),  # the published norm2 has no weights
+    (".before_proj.", ".proj_in."),
+    (".after_proj.", ".proj_out."),
+    (".modulation", ".scale_shift_table"),
+]
 _DENOISER: list[Rule] = [
     (r"^((model|diffusion_model)\.)+", ""),
     (r"^condition_embedder\.(time|text)_embedder\.linear_(\d)", lambda m: f"{m[1]}_embedding.{2 * int(m[2]) - 2}"),
     (r"^condition_embedder\.time_proj", "time_projection.1"),
     (r"^scale_shift_table", "head.modulation"),
     (r"^proj_out", "head.head"),
-    (r"\.scale_shift_table", ".modulation"),
-    (r"\.attn1\.", ".self_attn."),
-    (r"\.attn2\.", ".cross_attn."),
-    (r"\.to_([qkv])\.", r".\1."),
-    (r"\.to_out\.0\.", ".o."),
-    (r"\.ffn\.net\.(\d)(\.proj)?\.", r".ffn.\1."),
-    (r"\.norm2\.", ".norm3."),  # the published norm2 has no weights
-    (r"\.proj_in\.", ".before_proj."),
-    (r"\.proj_out\.", ".after_proj."),
+    *((re.escape(theirs), ours) for ours, theirs in BLOCK_PARTS),
 ]
 _RESIDUAL_PLACES = {"norm1": 0, "conv1": 2, "norm2": 3, "conv2": 6}
 _VAE: list[Rule] = [
