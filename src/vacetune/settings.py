@@ -28,7 +28,6 @@ def _as_names(value: Any) -> Any:
 
 # A folder is made absolute. What stays relative is a name on the Hugging Face hub, perhaps as NAME@REVISION.
 FolderOrHubName = Annotated[Path, AfterValidator(_folder_or_hub_name)]
-Names = Annotated[tuple[str, ...] | None, BeforeValidator(_as_names)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -44,6 +43,11 @@ class Mark(Enum):
     DECIDES_VIDEOS = auto()  # changes what `render` makes, so a render's folder records it and refuses another value
     NOT_IN_PIXELS = auto()  # of a source: changes no clip's pixels, so it is no part of a cache key
     NOT_IN_SCAN = auto()  # of a source: changes nothing that the scan finds, so the files need no second look
+    FREE_TEXT = auto()  # the user's own words, in which commas and brackets mean themselves on a command line
+
+
+Text = Annotated[str, Mark.FREE_TEXT]
+Names = Annotated[tuple[str, ...] | None, BeforeValidator(_as_names), Mark.FREE_TEXT]
 
 
 class Settings(BaseModel):

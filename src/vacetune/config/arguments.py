@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import NonNegativeInt, PositiveInt
 
 from vacetune.data.bundling.settings import BundleConfig
-from vacetune.settings import Settings, UserPath
+from vacetune.settings import Settings, Text, UserPath
 
 
 class Arguments(Settings):
@@ -27,5 +27,5 @@ class Arguments(Settings):
     seg: UserPath | None
     mask: UserPath | None
     normal: UserPath | None
-    caption: str | None
+    caption: Text | None
     bundle: BundleConfig

@@ -10,6 +10,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import OmegaConf
 
+from vacetune.config.value_kinds import Kind, kind_of
 from vacetune.errors import UserError
 
 _PACKAGE = Path(__file__).parents[1]
@@ -28,20 +29,8 @@ GROUPS = (
     "sampling",
     "experiment",
 )
-_PATHS = {
-    "data.root", "data.depth_model", "model.path", "cache.dir", "adapter.init", "bundle.reference",
-    "hydra.run.dir", "hydra.sweep.dir",
-    "model.denoiser_path", "model.vace_path", "model.text_encoder_path", "model.vae_path", "model.tokenizer_path",
-    "resume", "run", "partner", "out", "looks", "rgb", "depth", "seg", "mask", "normal",
-}  # fmt: skip
-_LISTS_OF_NAMES = {"data.val_episodes", "data.cameras", "data.depth_features"}
 _QUOTES = "'\""
 _QUOTED_TEXT = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
-_TEXTS = {
-    "caption", "data.caption", "sampling.prompt", "sampling.negative_prompt", "bundle.colours", "bundle.episode",
-    "data.target_name", "data.mask_name", "data.reference_name", "data.caption_name", "data.metadata",
-    "data.labels_dir", "data.images_dir", "logger.project", "logger.name", "logger.group",
-}  # fmt: skip
 
 
 def key_of(override: str) -> str:
@@ -64,24 +53,25 @@ def as_typed(override: str, multirun: bool) -> str:
     key = key_of(override)
     if not equals or value == "null":
         return override
+    kind = kind_of(key, CONF)
     if re.fullmatch(f"{_QUOTED_TEXT}(, *{_QUOTED_TEXT})*" if multirun else _QUOTED_TEXT, value, re.DOTALL):
         # Within Hydra's own quotes, an escape is already Hydra's too.
-        return re.sub(r"(?<!\\)((?:\\\\)*)\$\{", r"\1\\${", override) if key in _TEXTS else override
+        return re.sub(r"(?<!\\)((?:\\\\)*)\$\{", r"\1\\${", override) if kind is Kind.TEXT else override
     if (key == "sampling.prompt" or key in GROUPS) and re.fullmatch(r"\[[^][]*,[^][]*\]", value):
         choices = [each.strip() for each in value[1:-1].split(",")]
         sweep = (
             ",".join(choices) if key in GROUPS else '"' + ",".join(f"'{each.strip(_QUOTES)}'" for each in choices) + '"'
         )
         raise UserError(f"{key} takes one value, not a list. For one job with each, type: -m {key}={sweep}")
-    if key in _TEXTS:
+    if kind is Kind.TEXT:
         return f"{left}={quoted(_without_interpolation(value))}"
-    if key in _PATHS:
+    if kind is Kind.PATH:
         if not value:
             raise UserError(f"{key}= has no path after it. Is a shell variable empty?")
         swept = multirun and not key.startswith("hydra.") and not Path(value).expanduser().exists()
         paths = value.split(",") if swept else [value]
         return f"{left}={','.join(quoted(str(Path(path).expanduser())) for path in paths)}"
-    is_a_list = key in ("runs", "sampling.loras") or (key in _LISTS_OF_NAMES and not multirun)
+    is_a_list = kind is Kind.PATHS or (kind is Kind.NAMES and not multirun)
     if is_a_list and not re.match(r"\[\{(?!expert\})", value, re.IGNORECASE) and not re.search("['\"]", value):
         paths = [path.strip() for path in value.removeprefix("[").removesuffix("]").split(",") if path.strip()]
         return f"{left}=[{','.join(map(quoted, paths))}]"
@@ -93,7 +83,11 @@ def as_typed(override: str, multirun: bool) -> str:
 def without_our_quotes(override: str) -> str:
     """As the user typed it, if `as_typed` has only put quotes around its value."""
     bare = re.sub(r"^([^=]+=)'([^']+)'$", r"\1\2", override)
-    return bare if key_of(bare) in _TEXTS | _PATHS and as_typed(bare, multirun=False) == override else override
+    return (
+        bare
+        if kind_of(key_of(bare), CONF) in (Kind.TEXT, Kind.PATH) and as_typed(bare, multirun=False) == override
+        else override
+    )
 
 
 def _without_interpolation(text: str) -> str:

@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from vacetune.distributed.devices import DeviceChoice
-from vacetune.settings import Mark, Probability, Settings
+from vacetune.settings import Mark, Probability, Settings, Text
 from vacetune.wan.settings import Attention
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -158,9 +158,9 @@ class Logger(Settings):
 class Wandb(Logger):
     """Logs to Weights & Biases too."""
 
-    project: str
+    project: Text
     entity: str | None
-    name: str | None
-    group: str | None
+    name: Text | None
+    group: Text | None
     tags: tuple[str, ...]
     mode: Literal["auto", "online", "offline", "disabled"]

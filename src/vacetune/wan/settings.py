@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from vacetune.settings import Mark, Settings, UserPath
+from vacetune.settings import Mark, Settings, Text, UserPath
 
 TEXT_TOKENS = 512
 MODEL_PARTS = ("denoiser", "vace", "text_encoder", "vae", "tokenizer")
@@ -221,8 +221,8 @@ class SamplingConfig(Settings):
     shift: PositiveFloat
     seed: NonNegativeInt
     strength: float
-    prompt: str | None
-    negative_prompt: str
+    prompt: Text | None
+    negative_prompt: Text
     solver: Literal["euler", "unipc"]
     control_scale: NonNegativeFloat
     loras: tuple[StackedLora, ...]

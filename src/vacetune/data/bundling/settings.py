@@ -1,11 +1,11 @@
 """The `bundle` section of the config."""
 
 import re
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt, field_validator
 
-from vacetune.settings import Settings, UserPath
+from vacetune.settings import Mark, Settings, Text, UserPath
 
 _NAMED_IDS = {"background": "0", "robot": "1"}
 
@@ -15,11 +15,11 @@ class BundleConfig(Settings):
 
     window: PositiveInt
     hop: PositiveInt | None
-    episode: str | None
+    episode: Text | None
     fps: PositiveFloat | None
     reference: UserPath | None
     depth_kind: Literal["auto", "inverse", "metric"]
-    colours: dict[tuple[int, int, int], int]
+    colours: Annotated[dict[tuple[int, int, int], int], Mark.FREE_TEXT]
     other_colours: Literal["objects", "background"]
 
     @field_validator("colours", mode="before")

@@ -14,7 +14,7 @@ from vacetune.data.control import CONTROLS, Control
 from vacetune.data.sources.reading_rules import ReadingRules, rules_numbered
 from vacetune.data.types import DEPTH_LAYERS, Clip, Entry, Layers
 from vacetune.errors import UserError
-from vacetune.settings import FolderOrHubName, Mark, Names, Settings, UserPath
+from vacetune.settings import FolderOrHubName, Mark, Names, Settings, Text, UserPath
 from vacetune.storage.files import read_text
 
 # The keys of `data` that go with a trained adapter to any other data.
@@ -122,7 +122,7 @@ class Source(Settings):
 class CaptionedSource(Source):
     """A format that may lack captions."""
 
-    caption: Annotated[str | None, Mark.NOT_IN_PIXELS]
+    caption: Annotated[Text | None, Mark.NOT_IN_PIXELS]
 
     def caption_of(self, entry: Entry) -> str:
         if "caption.txt" in entry.files:

@@ -13,6 +13,7 @@ from vacetune.data.sources.streams import clip_of_streams, inspect_streams, read
 from vacetune.data.types import Clip, Entry, Layers
 from vacetune.errors import Faults, UserError
 from vacetune.notices import listed, notice
+from vacetune.settings import Text
 from vacetune.storage.files import files_by_name, folders_under, read_json, read_text, require_version, visible_entries
 
 BUNDLE_VERSION = 1
@@ -31,10 +32,10 @@ class Bundles(Source):
     layers = frozenset({"target", "depth", "seg", "normal", "fg_mask"})
     looks_like = "bundles (<episode>/vace/window_* folders)"
 
-    target_name: str | None
-    mask_name: str | None
-    reference_name: str | None
-    caption_name: str | None
+    target_name: Text | None
+    mask_name: Text | None
+    reference_name: Text | None
+    caption_name: Text | None
 
     def find(self) -> list[Entry]:
         entries = []

@@ -15,6 +15,7 @@ from vacetune.data.sources.capture_labels import FrameLabels, label_files, read_
 from vacetune.data.types import WAN_FPS, Clip, Entry, Layers, Size
 from vacetune.errors import Faults, UserError
 from vacetune.notices import notice
+from vacetune.settings import Text
 from vacetune.storage.files import files_by_name, folders_under, visible_entries
 
 
@@ -24,8 +25,8 @@ class Captures(CaptionedSource):
     layers = frozenset({"target", "boxes"})
     looks_like = "capture runs (folders with labels/*.json)"
 
-    labels_dir: str
-    images_dir: str
+    labels_dir: Text
+    images_dir: Text
     image_size: tuple[PositiveInt, PositiveInt] | None  # width, height; to sample from labels that have no images
 
     def find(self) -> list[Entry]:

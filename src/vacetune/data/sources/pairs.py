@@ -17,6 +17,7 @@ from vacetune.data.symptoms import look_the_same
 from vacetune.data.types import Clip, Entry, Layers
 from vacetune.errors import Faults, UserError
 from vacetune.notices import notice
+from vacetune.settings import Text
 from vacetune.storage.files import file_digest, files_by_name
 
 _WRITE_METADATA = "To pair videos with their controls and masks, write a metadata.csv (video,prompt,vace_video)"
@@ -28,7 +29,7 @@ class Pairs(CaptionedSource):
     layers = frozenset({"target", "given", "kept", "vace_mask", "fg_mask"})
     looks_like = "metadata rows and no videos"
 
-    metadata: str | None
+    metadata: Text | None
     grey_masked: bool
 
     def find(self) -> list[Entry]:
