@@ -108,12 +108,12 @@ def vae(models: Models, shape: Shape) -> bool:
         ),
     }
     for direction, work in works.items():
-        on_a_card = models.device.type == "cuda"
-        if on_a_card:
+        on_a_gpu = models.device.type == "cuda"
+        if on_a_gpu:
             torch.cuda.reset_peak_memory_stats()
         seconds, estimate = seconds_of(work, models.device), encoder.peak_bytes(direction, *shape[:2]) / GB
         say(f"  {direction}: {seconds:.1f} s, peak {peak_memory_gb(models.device):.1f} GB, estimated {estimate:.1f} GB")
-        passed = passed and (not on_a_card or HEADROOM * peak_memory_gb(models.device) <= estimate)
+        passed = passed and (not on_a_gpu or HEADROOM * peak_memory_gb(models.device) <= estimate)
     return passed
 
 

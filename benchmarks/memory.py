@@ -46,7 +46,7 @@ CASES = [
 
 def rank_0_of(count: int, sharing: int = 1) -> Ranks:
     """The other ranks are torch's `fake` process group, which answers every collective at once."""
-    devices.prepare_card(0)
+    devices.prepare_gpu(0)
     if count > 1:
         from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -76,8 +76,8 @@ def measure(words: Sequence[str], count: int) -> dict[str, Any]:
     # The null GPU lacks cuDNN's bf16 convolution, so fp16 stands in for it.
     storage = replace(WeightStorage.of(config.model, config.memory, ranks.device), dtype=torch.float16)
     vae = VideoEncoder(lambda: RandomWeights.published("vae", 0, ranks.device), storage, "")
-    layout.make_room_for(vae, encodes_at_each_step=False)
-    room = vae.decode_room
+    layout.set_budgets_of(vae, encodes_at_each_step=False)
+    room = vae.decode_budget
     encoding = peak_gb(lambda: vae.encode_blank(shape.frames, shape.size))
     vae.release()
 
@@ -107,7 +107,7 @@ def measure(words: Sequence[str], count: int) -> dict[str, Any]:
         "encoding estimate": vae.peak_bytes("encode", *shape[:2]) / GB,
         "decoding": decoding,
         "decoding estimate": (before + vae.peak_bytes("decode", *shape[:2])) / GB,
-        "decoded at the first try": vae.decode_room == room,
+        "decoded at the first try": vae.decode_budget == room,
         "left by the VAE": left_by_vae,
         "never taken": torch.cuda.mem_get_info()[1] / GB - torch.cuda.max_memory_reserved() / GB,
         "pinned": sent["pinned"] / GB,

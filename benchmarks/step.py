@@ -14,7 +14,7 @@ from benchmarks import contenders
 from benchmarks.models import Models
 from vacetune import console
 from vacetune.data.types import Shape, Size
-from vacetune.distributed.devices import prepare_card
+from vacetune.distributed.devices import prepare_gpu
 from vacetune.preflight.rehearsal import CAPTION_TOKENS
 from vacetune.preflight.timing import matrix_rate, seconds_of
 from vacetune.training.step import peak_memory_gb
@@ -34,7 +34,7 @@ class Measure:
 
 def _measure(make: Maker, models: Models, shape: Shape, steps: int, limit_gb: float | None) -> Measure:
     if models.device.type == "cuda":
-        prepare_card(models.device.index)
+        prepare_gpu(models.device.index)
     if limit_gb and models.device.type == "cuda":
         torch.cuda.set_per_process_memory_fraction(min(1, limit_gb * 1e9 / torch.cuda.mem_get_info()[1]))
     contender = make(models, shape)

@@ -54,9 +54,9 @@ class Model:
 
     def __init__(self, config: RunConfig, experts: TrainedExperts) -> None:
         require_trained_preprocessing(config, experts.primary.record)
-        on_a_card = device_type(config.trainer.device) == "cuda"
+        on_a_gpu = device_type(config.trainer.device) == "cuda"
         self.config, self._experts = config, experts
-        self._ranks = Ranks(device_name=f"cuda:{torch.cuda.current_device()}" if on_a_card else "cpu")
+        self._ranks = Ranks(device_name=f"cuda:{torch.cuda.current_device()}" if on_a_gpu else "cpu")
         self._folder = find_or_download(config.model, self._ranks)
         experts.primary.warn_of_other_base_files(self._folder.digests(Memo(config.cache.dir, is_read_only=True)))
         self._storage = WeightStorage.of(config.model, config.memory, self._ranks.device)

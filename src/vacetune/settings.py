@@ -98,6 +98,6 @@ def stable_name_of(target: str) -> str:
 
 @cache
 def plugin_digests(kind: type) -> tuple[str, ...]:
-    """A digest of each file that defines a user's class or its bases. `RENDER_VERSION` stands for our own code."""
+    """A digest of each file that defines a user's class or its bases. `PLATES_VERSION` stands for our own code."""
     theirs = [base for base in kind.__mro__ if issubclass(base, Settings) and not is_built_in(base)]
     return tuple(file_digest(Path(inspect.getfile(base))) for base in theirs)

@@ -13,7 +13,7 @@ from vacetune.workflows.common.memory_plan import keep_tiles
 @pytest.mark.parametrize("size", [Size(336, 656), Size(720, 336), Size(496, 496)])
 def test_tiles_of_a_codec_with_no_reach_join_to_the_untiled_result(size):
     """The miniature's codec sees each 8x8 block alone, so any difference is a misplaced or misweighted tile."""
-    plates, small = mini.random_plates(frames=5, size=size), replace(mini.VAE, encode_room=0, decode_room=0)
+    plates, small = mini.random_plates(frames=5, size=size), replace(mini.VAE, encode_budget=0, decode_budget=0)
     assert small.tiling("encode", 5, size) != Tiling() and small.identity_at(5, size) != mini.VAE.identity_at(5, size)
     whole = mini.VAE.encode(plates)
     torch.testing.assert_close(small.encode(plates), whole)
@@ -53,6 +53,6 @@ def test_decoding_that_runs_out_of_memory_goes_on_in_smaller_tiles(monkeypatch):
 
 @pytest.mark.parametrize(("earlier", "now", "warned"), [(8e9, 40e9, False), (40e9, 8e9, True), (45e9, 40e9, False)])
 def test_a_resume_keeps_its_tiles_or_says_that_it_cannot(earlier, now, warned, capsys):
-    vae = replace(mini.VAE, encode_room=now)
-    assert keep_tiles(vae, earlier, [Shape(81, Size(720, 1280), 1)]) == vae.encode_room == min(earlier, now)
+    vae = replace(mini.VAE, encode_budget=now)
+    assert keep_tiles(vae, earlier, [Shape(81, Size(720, 1280), 1)]) == vae.encode_budget == min(earlier, now)
     assert ("smaller tiles" in capsys.readouterr().out) == warned

@@ -29,7 +29,7 @@ from vacetune.storage.files import digest
 from vacetune.storage.memo import stamp
 
 # Part of every cache key. Raise it when the same Recipe would give other pixels.
-RENDER_VERSION = 1
+PLATES_VERSION = 1
 _ALWAYS_READ = frozenset({"target", "fg_mask", "vace_mask", "boxes"})
 
 
@@ -108,7 +108,7 @@ class PlateDataset:
     @cached_property
     def _identities(self) -> dict[str, list[Any]]:
         common = self.control.identity(), self.letterbox.identity()
-        return {name: [RENDER_VERSION, source.pixel_identity(), *common] for name, source in self.members.items()}
+        return {name: [PLATES_VERSION, source.pixel_identity(), *common] for name, source in self.members.items()}
 
     def __getitem__(self, recipe: Recipe) -> Plates:
         plates = plates_of(self.stream(recipe), len(recipe.indices), recipe.real_frames)

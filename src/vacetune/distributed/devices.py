@@ -15,12 +15,12 @@ if TYPE_CHECKING:
 
 DeviceChoice = Literal["auto", "cpu", "cuda"]
 _OR_THE_CPU = "To run on the CPU all the same, add trainer.device=cpu."
-# NCCL, cuBLAS and compiled kernels allocate outside torch's cache, which would otherwise grow to fill the card.
+# NCCL, cuBLAS and compiled kernels allocate outside torch's cache, which would otherwise grow to fill the GPU.
 BYTES_FOR_LIBRARIES = 2**30
 
 
 def device_type(choice: DeviceChoice) -> Literal["cpu", "cuda"]:
-    """Refuses a card that torch can't use, because torch itself would only warn and take the CPU."""
+    """Refuses a GPU that torch can't use, because torch itself would only warn and take the CPU."""
     if choice == "cpu" or (choice == "auto" and os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"):
         return "cpu"
     import torch
@@ -29,22 +29,22 @@ def device_type(choice: DeviceChoice) -> Literal["cpu", "cuda"]:
         warnings.filterwarnings("ignore", "CUDA initialization")
         if torch.cuda.is_available():
             return "cuda"
-    if cause := _why_the_card_is_unusable():
+    if cause := _why_the_gpu_is_unusable():
         raise UserError(f"{cause}\n{_OR_THE_CPU}")
     if choice == "cuda":
         raise UserError("trainer.device=cuda, but no GPU is visible. Check nvidia-smi, or use trainer.device=auto.")
     return "cpu"
 
 
-def _why_the_card_is_unusable() -> str | None:
-    """None if there is no card, or if the user has hidden it."""
+def _why_the_gpu_is_unusable() -> str | None:
+    """None if there is no GPU, or if the user has hidden it."""
     import torch
 
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
-    has_card = any(Path("/dev").glob("nvidia[0-9]*"))
+    has_gpu = any(Path("/dev").glob("nvidia[0-9]*"))
     if torch.version.cuda is None:
-        return "This machine has a GPU, but torch was built without CUDA. Install a CUDA build." if has_card else None
+        return "This machine has a GPU, but torch was built without CUDA. Install a CUDA build." if has_gpu else None
     try:
         torch.cuda.init()
     except RuntimeError as error:
@@ -55,13 +55,13 @@ def _why_the_card_is_unusable() -> str | None:
                 f"The NVIDIA driver is too old: it supports CUDA {supported}, and torch needs {torch.version.cuda}.\n"
                 f"Update the driver{needed}, or install torch and torchvision built for CUDA {supported} or earlier."
             )
-        if has_card and "No CUDA GPUs" not in str(error):
+        if has_gpu and "No CUDA GPUs" not in str(error):
             return f"CUDA can't start: {str(error).splitlines()[0]}\nCheck the driver with nvidia-smi."
     return None
 
 
-def prepare_card(index: int) -> None:
-    """Refuse a card that this torch has no kernels for, and keep some of its memory out of torch's cache."""
+def prepare_gpu(index: int) -> None:
+    """Refuse a GPU that this torch has no kernels for, and keep some of its memory out of torch's cache."""
     import torch
 
     card = torch.cuda.get_device_properties(index)

@@ -52,7 +52,7 @@ def _in_sequence_groups(ranks: Ranks, size: int, timeout: timedelta) -> Ranks:
         values = torch.zeros(size * 2**20, device=ranks.device)
         torch.distributed.all_to_all_single(torch.empty_like(values), values, group=on_device)
         torch.cuda.synchronize(ranks.device)
-        devices.prepare_card(ranks.device.index)
+        devices.prepare_gpu(ranks.device.index)
     return replace(
         ranks, sequence=Ranks(ranks.rank % size, size, ranks.local_rank, ranks.device_name, on_cpu, on_device)
     )
@@ -82,15 +82,15 @@ def _connect(timeout: timedelta, device_type: str) -> Ranks:
     if ranks.world_size > 1:
         _watches.append(Watch(ranks, address, timeout.total_seconds()))
     if device_type == "cuda":
-        ranks.run_on_all(lambda: devices.prepare_card(ranks.device.index))
+        ranks.run_on_all(lambda: devices.prepare_gpu(ranks.device.index))
         if ranks.world_size > 1:
-            _require_a_card_each(ranks)
+            _require_a_gpu_each(ranks)
             _start_nccl(ranks)
-            devices.prepare_card(ranks.device.index)
+            devices.prepare_gpu(ranks.device.index)
     return ranks
 
 
-def _require_a_card_each(ranks: Ranks) -> None:
+def _require_a_gpu_each(ranks: Ranks) -> None:
     import torch
 
     card = torch.cuda.get_device_properties(ranks.device)

@@ -21,7 +21,7 @@ from vacetune.distributed.stop import until_stopped
 from vacetune.evaluation.cases import ValidationCase
 from vacetune.evaluation.metrics import Scores, source_score, task_score, video_scores
 from vacetune.wan.batch import Batch, Latents, Sample
-from vacetune.wan.encoders.video import VideoEncoder, latent_shares
+from vacetune.wan.encoders.video import VideoEncoder, latent_coverage
 from vacetune.wan.model.denoiser import Denoiser
 from vacetune.wan.objective import squared_errors, timestep_indices_of, weighted_mean
 from vacetune.wan.sampling import Condition, Prompts, generate
@@ -132,7 +132,7 @@ class Scorer:
         if recipe.task.name != "control":
             # And so is whatever the task gives.
             generated = recipe.task.generated(len(recipe.indices), *recipe.view.size, recipe.real_frames)
-            counted[latents.reference_count :] *= latent_shares(generated)
+            counted[latents.reference_count :] *= latent_coverage(generated)
         by_timestep = weighted_mean(errors, counted)
         scores, bands = {"loss": by_timestep.mean()}, torch.tensor(timestep_indices) * len(_BANDS) // 1000
         scores |= {name: by_timestep[bands == band].mean() for band, name in enumerate(_BANDS) if band in bands}

@@ -1,4 +1,4 @@
-"""What other attention kernels, and compiling, would save in a training pass on this card."""
+"""What other attention kernels, and compiling, would save in a training pass on this GPU."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ class Alternative:
 
 
 def other_kernels(layout: Layout) -> Iterator[Alternative]:
-    """Each other kernel that suits the card, with determinism as it is set and then without."""
+    """Each other kernel that suits the GPU, with determinism as it is set and then without."""
     job, blocks = layout.attention_job, len(layout.footprint.denoiser.all_blocks)
 
     def seconds(job: AttentionJob, kernel: Attention) -> float:

@@ -6,13 +6,13 @@ from vacetune.config.schema import RunConfig
 from vacetune.evaluation.cases import ValidationCase
 
 
-def step_seconds(config: RunConfig, seconds: Mapping[str, float], own_samples: int, pass_share: float) -> float:
-    """`seconds` is as in the report. `pass_share` is an average sample's share of the micro-batch that was timed."""
-    return own_samples * (pass_share * seconds["training pass"] + _encoding_at_each_use(config, seconds))
+def step_seconds(config: RunConfig, seconds: Mapping[str, float], own_samples: int, mean_cost: float) -> float:
+    """`seconds` is as in the report. `mean_cost` is an average sample's share of the micro-batch that was timed."""
+    return own_samples * (mean_cost * seconds["training pass"] + _encoding_at_each_use(config, seconds))
 
 
 def validation_seconds(
-    config: RunConfig, seconds: Mapping[str, float], cases: Sequence[ValidationCase], replicas: int, pass_share: float
+    config: RunConfig, seconds: Mapping[str, float], cases: Sequence[ValidationCase], replicas: int, mean_cost: float
 ) -> float:
     """Of all the run's validations together."""
     validation, last_step = config.validation, config.trainer.steps
@@ -20,7 +20,7 @@ def validation_seconds(
     def on_each_rank(count: int) -> int:
         return -(-count // replicas)
 
-    forward = pass_share * seconds["validation pass"]
+    forward = mean_cost * seconds["validation pass"]
     scoring = validation.levels * forward + _encoding_at_each_use(config, seconds)
     sample = config.sampling.passes * forward + seconds.get("decoding a sample", 0)
     plain = on_each_rank(sum(1 + len(case.other_tasks) for case in cases)) * scoring

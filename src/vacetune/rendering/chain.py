@@ -19,7 +19,7 @@ from vacetune.rendering.settings import RenderConfig
 from vacetune.storage.files import digest
 from vacetune.wan.batch import Latents
 from vacetune.wan.encoders.video import VideoEncoder
-from vacetune.wan.model.caches import Constants
+from vacetune.wan.model.caches import PassCache
 from vacetune.wan.model.denoiser import Denoiser
 from vacetune.wan.sampling import Condition, Prompts, generate
 from vacetune.wan.settings import ModelConfig, SamplingConfig
@@ -53,7 +53,7 @@ class Renderer:
         self.model, self.denoiser_of, self.vae = model, denoiser_of, vae
         self.sampling, self.settings, self._control_is_from_target = sampling, settings, control_is_from_target
         # Two, for a prompt and the negative one: each holds up to 0.5 GB on the device.
-        self._text = lru_cache(2)(lambda text: (embedding_of(text), Constants()))
+        self._text = lru_cache(2)(lambda text: (embedding_of(text), PassCache()))
         self._blank = lru_cache(4)(vae.encode_blank)
 
     def windows(
@@ -98,8 +98,8 @@ class Renderer:
             yield window
 
     def prompts(self, prompt: str) -> Prompts:
-        (text, of_text), (negative, of_negative) = self._text(prompt), self._text(self.sampling.negative_prompt)
-        return Prompts(text, negative, (of_text, of_negative))
+        (text, text_cache), (negative, negative_cache) = self._text(prompt), self._text(self.sampling.negative_prompt)
+        return Prompts(text, negative, (text_cache, negative_cache))
 
     def _guides(self, plates: Plates) -> np.ndarray:
         """Edges say too little of what has moved. Other controls never make a video depend on the source's pixels."""

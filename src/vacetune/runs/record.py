@@ -79,7 +79,7 @@ class RunRecord(BaseModel):
     plugins: dict[str, str] = {}  # class -> digest of its code
     memory: MemoryChoice | None = None
     attention: AttentionChoice | None = None
-    vae_encode_room: float | None = None  # bytes, on a card; it decides the tiles, and so the latents
+    vae_encode_room: float | None = None  # bytes, on a GPU; it decides the tiles, and so the latents
     starts: list[RunStart] = []
     result: RunResult | None = None
 

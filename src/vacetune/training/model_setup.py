@@ -64,11 +64,11 @@ class Layout:
     def step_bytes(self) -> float:
         return self.footprint.bytes(self.recomputation)
 
-    def make_room_for(self, vae: VideoEncoder, encodes_at_each_step: bool) -> None:
+    def set_budgets_of(self, vae: VideoEncoder, encodes_at_each_step: bool) -> None:
         """The VAE runs between steps, when only the denoiser's weights and optimizer are on the device."""
-        vae.decode_room = self.budget - self.footprint.resident_bytes
+        vae.decode_budget = self.budget - self.footprint.resident_bytes
         if encodes_at_each_step:
-            vae.encode_room -= self.footprint.resident_bytes
+            vae.encode_budget -= self.footprint.resident_bytes
 
 
 def choose_layout(

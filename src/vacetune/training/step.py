@@ -83,7 +83,7 @@ def _require_sound(state: TrainState, loss: float, grad_norm: float, clip_ids: S
 
 
 def peak_memory_gb(device: torch.device) -> float:
-    """The most that torch has allocated on a card, or that the whole process has held on a CPU."""
+    """The most that torch has allocated on a GPU, or that the whole process has held on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / GB
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / GB

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vacetune.wan.batch import Latents, seeded_noise
-from vacetune.wan.model.caches import Constants
+from vacetune.wan.model.caches import PassCache
 from vacetune.wan.model.denoiser import Denoiser
 from vacetune.wan.settings import ModelConfig, SamplingConfig
 from vacetune.wan.skipping import Extrapolation, computed_steps
@@ -23,7 +23,7 @@ class Prompts:
 
     text: Tensor
     negative_text: Tensor
-    constants: tuple[Constants, Constants] | None = field(default=None, repr=False)
+    caches: tuple[PassCache, PassCache] | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -66,14 +66,14 @@ def _denoised(
     on_pass: Callable[[str], None],
 ) -> Tensor:
     """`x` after those of the solver's steps that lie within `timesteps`."""
-    prompts, context, of_context = condition.prompts, condition.latents.context()[None].to(x.device), Constants()
+    prompts, context, context_cache = condition.prompts, condition.latents.context()[None].to(x.device), PassCache()
     texts = [text[None].to(x.device) for text in (prompts.text, prompts.negative_text)][: settings.passes_in_a_step]
-    of_texts, on_device = prompts.constants or (Constants(), Constants()), solver.timesteps.to(x.device)
+    text_caches, on_device = prompts.caches or (PassCache(), PassCache()), solver.timesteps.to(x.device)
 
     def guided_velocity(index: int) -> Tensor:
         velocities = []
-        for text, of_text in zip(texts, of_texts, strict=False):
-            inputs = x, on_device[index : index + 1], text, context, settings.control_scale, of_text, of_context
+        for text, text_cache in zip(texts, text_caches, strict=False):
+            inputs = x, on_device[index : index + 1], text, context, settings.control_scale, text_cache, context_cache
             velocities.append(denoiser(*inputs).float())
             on_pass("")
         guided, unguided = velocities[0], velocities[-1]

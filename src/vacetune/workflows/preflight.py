@@ -107,9 +107,9 @@ class _Preflight:
         return self.inputs.plan
 
     def run(self) -> None:
-        config, layout, report, on_a_card = self.config, self.layout, self.report, self.ranks.device.type == "cuda"
+        config, layout, report, on_a_gpu = self.config, self.layout, self.report, self.ranks.device.type == "cuda"
         vae = VideoEncoder(lambda: self.weights["vae"], layout.footprint.storage, "")
-        layout.make_room_for(vae, encodes_at_each_step=not config.cache.enabled)
+        layout.set_budgets_of(vae, encodes_at_each_step=not config.cache.enabled)
         announce_layout(config, layout, vae, self.plan.buckets, self.ranks)
         report.layout = {
             "memory": layout.memory_choice,
@@ -126,8 +126,8 @@ class _Preflight:
         largest = max(self.plan.buckets, key=tokens_of)
         timed = self.ranks.run_on_first(lambda: self._shape_to_time(largest))
         report.timed_on, report.scaled = str(timed), timed != largest
-        self._require_memory(by_estimate=report.scaled or not on_a_card)
-        alternatives = self._check_and_time_kernels() if on_a_card else []
+        self._require_memory(by_estimate=report.scaled or not on_a_gpu)
+        alternatives = self._check_and_time_kernels() if on_a_gpu else []
         self._rehearse(vae, timed, largest)
         self._add_up(largest, len(recipes))
         one_sample = report.seconds["training pass"] / self._micro_batch
@@ -159,7 +159,7 @@ class _Preflight:
         return shape_within(flops / _FORWARD_PASSES_IN_A_STEP / self._micro_batch, footprint.denoiser, largest)
 
     def _require_memory(self, by_estimate: bool) -> None:
-        """A card can be tried until it is full, but a host that runs out of memory kills the process."""
+        """A GPU can be tried until it is full, but a host that runs out of memory kills the process."""
         footprint, device = self.layout.footprint, self.ranks.device
         on_the_host = min(self.ranks.gather(psutil.virtual_memory().available / launcher.ranks_on_host()))
         on_the_device = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else on_the_host
@@ -170,7 +170,7 @@ class _Preflight:
                 "The text encoder",
                 text_encoder,
                 min(self.ranks.gather(on_the_device)),
-                "Fill the cache on a larger card, with `vacetune cache`.",
+                "Fill the cache on a larger GPU, with `vacetune cache`.",
             ),
             ("What is offloaded to the host", footprint.pinned_bytes, on_the_host, "Use a host with more memory."),
             (
@@ -196,7 +196,7 @@ class _Preflight:
             self.report.kernel_errors[name] = error if math.isfinite(error) else None
             if error > tolerance(job):
                 self.report.failures.append(
-                    f"Attention by {name} is off by {error:.1%} on this card. Set another trainer.attention."
+                    f"Attention by {name} is off by {error:.1%} on this GPU. Set another trainer.attention."
                 )
         alternatives = list(other_kernels(self.layout))
         if not job.has_text_bias:
@@ -242,13 +242,13 @@ class _Preflight:
         config, report, denoiser, ranks = self.config, self.report, self.layout.footprint.denoiser, self.ranks
         # Buckets are drawn in proportion to their clips.
         flops = [forward_flops(denoiser, shape) for shape, clips in self.plan.buckets.items() for _ in clips]
-        pass_share = sum(flops) / len(flops) / forward_flops(denoiser, largest) / self._micro_batch
-        report.step_seconds = step_seconds(config, report.seconds, self._own_samples, pass_share)
+        mean_cost = sum(flops) / len(flops) / forward_flops(denoiser, largest) / self._micro_batch
+        report.step_seconds = step_seconds(config, report.seconds, self._own_samples, mean_cost)
         phases = {
             "cache": -(-cached_clips // ranks.world_size) * report.seconds["encoding a clip"],
             "training": config.trainer.steps * report.step_seconds,
             "validation": validation_seconds(
-                config, report.seconds, self.inputs.validation_cases, ranks.replicas, pass_share
+                config, report.seconds, self.inputs.validation_cases, ranks.replicas, mean_cost
             ),
         }
         report.hours_by_phase = {name: each / 3600 for name, each in phases.items()}

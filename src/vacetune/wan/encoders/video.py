@@ -29,14 +29,14 @@ class VideoEncoder(FrozenEncoder):
     """The VAE. It works on tiles only where a whole frame would not fit the device."""
 
     # The bytes that each direction may take, beside whatever else is on the device at the time.
-    encode_room: float = math.inf
-    decode_room: float = math.inf
+    encode_budget: float = math.inf
+    decode_budget: float = math.inf
 
     def __post_init__(self) -> None:
         if self.storage.device.type == "cuda":
-            # From the card's size and not from what is free, so that one card always gives the same latents.
+            # From the GPU's size and not from what is free, so that one GPU always gives the same latents.
             card = torch.cuda.get_device_properties(self.storage.device)
-            self.encode_room = self.decode_room = HEADROOM * card.total_memory
+            self.encode_budget = self.decode_budget = HEADROOM * card.total_memory
 
     @classmethod
     def of(cls, folder: ModelFolder, storage: WeightStorage, weights_digest: str = "") -> "VideoEncoder":
@@ -47,7 +47,7 @@ class VideoEncoder(FrozenEncoder):
         return [*self._identity(self.storage.residual_dtype), self.tiling("encode", frames, size)]
 
     def tiling(self, direction: Direction, frames: int, size: Size) -> Tiling:
-        room = self.encode_room if direction == "encode" else self.decode_room
+        room = self.encode_budget if direction == "encode" else self.decode_budget
         return tiling_that_fits(direction, frames, size, self.storage.residual_dtype, room)
 
     def peak_bytes(self, direction: Direction, frames: int, size: Size) -> float:
@@ -69,7 +69,7 @@ class VideoEncoder(FrozenEncoder):
         if plates.target is not None:
             parts["target"] = self._latent_of(plates.target)
         if plates.fg_mask is not None:
-            parts["foreground"] = latent_shares(plates.fg_mask > 0).half()  # exact: each value is a multiple of 1/256
+            parts["foreground"] = latent_coverage(plates.fg_mask > 0).half()  # exact: each value is a multiple of 1/256
         return parts | self.encode_references(plates.references)
 
     def encode_control(self, plates: Plates) -> dict[str, Tensor]:
@@ -100,7 +100,7 @@ class VideoEncoder(FrozenEncoder):
                 break
             except torch.OutOfMemoryError:
                 # cuDNN's workspaces can't be foretold, and a finished sample is too dear to lose.
-                self.decode_room = self.peak_bytes("decode", frames, size) / 2
+                self.decode_budget = self.peak_bytes("decode", frames, size) / 2
                 if self.tiling("decode", frames, size) == tiling:
                     raise
                 say("The VAE ran out of memory, so it decodes in smaller tiles.")
@@ -135,7 +135,7 @@ class VideoEncoder(FrozenEncoder):
                 self.module.model.clear_cache()
 
 
-def latent_shares(mask: np.ndarray) -> Tensor:
+def latent_coverage(mask: np.ndarray) -> Tensor:
     """For each latent position, the share of its pixels that are on in a T x H x W boolean mask."""
     return _per_latent_frame(functional.avg_pool2d(torch.from_numpy(mask).float(), LATENT_PIXELS))
 

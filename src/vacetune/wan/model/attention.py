@@ -1,4 +1,4 @@
-"""Attention through a chosen kernel, with the work cut so that a deterministic backward pass fills the card."""
+"""Attention through a chosen kernel, with the work cut so that a deterministic backward pass fills the GPU."""
 
 import warnings
 from contextlib import nullcontext
@@ -22,8 +22,8 @@ _BACKENDS = {
 }
 _FLASH_IMPLEMENTATIONS = {"flash3": "FA3", "flash4": "FA4"}
 # FlashAttention 2's backward pass hands out the keys in stretches of this length.
-_KEYS_IN_A_STRETCH = 128
-# Below this many queries a launch costs more than an idle part of the card.
+_KEYS_IN_A_TILE = 128
+# Below this many queries a launch costs more than an idle part of the GPU.
 _FEWEST_QUERIES_TO_SPLIT = 4096
 _GOOD_FILL = 0.9
 
@@ -34,7 +34,7 @@ class Kernels:
 
     training: Attention = "auto"
     inference: Attention = "auto"  # for passes without gradients
-    # The card's streaming multiprocessors if training uses FlashAttention 2's deterministic backward pass, or else 0.
+    # The GPU's streaming multiprocessors if training uses FlashAttention 2's deterministic backward pass, or else 0.
     multiprocessors: int = 0
     has_faulty_cudnn: bool = False  # then `flash` trains in its place wherever `cudnn_may_fail_at`
 
@@ -105,7 +105,7 @@ def _in_head_groups(q: Tensor, k: Tensor, v: Tensor, kernels: Kernels) -> Tensor
 @torch.compiler.assume_constant_result
 def head_groups(heads: int, keys: int, multiprocessors: int) -> tuple[int, ...]:
     """The quickest way to cut the heads into groups whose sizes divide the multiprocessors."""
-    stretches = -(-keys // _KEYS_IN_A_STRETCH)
+    stretches = -(-keys // _KEYS_IN_A_TILE)
 
     def cost(groups: tuple[int, ...]) -> int:
         # A launch lasts as long as its busiest block, and about one stretch more to clear and sum its accumulators.
@@ -127,7 +127,7 @@ def _in_query_chunks(q: Tensor, k: Tensor, v: Tensor, kernels: Kernels) -> Tenso
 
 @torch.compiler.assume_constant_result
 def query_chunks(heads: int, queries: int, multiprocessors: int) -> int:
-    """The fewest equal chunks of the queries that keep the card busy, or else those that come closest."""
+    """The fewest equal chunks of the queries that keep the GPU busy, or else those that come closest."""
 
     def fill(chunks: int) -> float:
         pairs = chunks * heads

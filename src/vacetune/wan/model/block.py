@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from vacetune.wan.model.attention import Kernels, attend
-from vacetune.wan.model.caches import Constants, once
+from vacetune.wan.model.caches import PassCache, once
 from vacetune.wan.model.operations import cast_like, layer_norm, linear, modulated_norm, rms_norm, rotate
 from vacetune.wan.model.sequence_parallel import TokenSplit
 
@@ -48,8 +48,8 @@ class Block(nn.Module):
         time: Tensor,
         rope: Tensor,
         split: TokenSplit,
-        of_text: Constants | None = None,
-        of_context: Constants | None = None,
+        text_cache: PassCache | None = None,
+        context_cache: PassCache | None = None,
     ) -> tuple[Tensor, ...]:
         """The block's output, and for a VACE block also its hint to the base model. Each is B x tokens x width.
 
@@ -61,9 +61,9 @@ class Block(nn.Module):
             return (_compiled(_run) if self.compiled else _run)(self, x, main, text, text_bias, time, rope, split)
         # The caches are read out here, because the compiler can't trace them.
         if main is not None:
-            x = once(of_context, self, lambda: linear(self.before_proj, x.to(text.dtype))) + main
-        keys_and_values = once(of_text, self, partial(self._keys_and_values, text))
-        compute = _compiled(_compute) if self.compiled and of_text else _compute
+            x = once(context_cache, self, lambda: linear(self.before_proj, x.to(text.dtype))) + main
+        keys_and_values = once(text_cache, self, partial(self._keys_and_values, text))
+        compute = _compiled(_compute) if self.compiled and text_cache else _compute
         return compute(self, x, None, text, text_bias, time, rope, split, keys_and_values)
 
     def _keys_and_values(self, text: Tensor) -> tuple[Tensor, Tensor]:

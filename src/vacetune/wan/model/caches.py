@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 Value = TypeVar("Value")
 
 
-class Constants:
+class PassCache:
     """Tensors that follow from one caption or one context alone, each computed once.
 
     It is no dict or dataclass, because FSDP hands a module copies of those.
@@ -21,6 +21,6 @@ class Constants:
         return self._values[key]
 
 
-def once(constants: Constants | None, key: Hashable, compute: Callable[[], Value]) -> Value:
-    """Training keeps no constants, because its weights change."""
-    return compute() if constants is None else constants.get(key, compute)
+def once(caches: PassCache | None, key: Hashable, compute: Callable[[], Value]) -> Value:
+    """Training keeps no caches, because its weights change."""
+    return compute() if caches is None else caches.get(key, compute)

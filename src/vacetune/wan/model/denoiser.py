@@ -12,7 +12,7 @@ from torch.nn import functional
 from vacetune.distributed.ranks import Ranks
 from vacetune.wan.model.attention import Kernels
 from vacetune.wan.model.block import Block
-from vacetune.wan.model.caches import Constants, once
+from vacetune.wan.model.caches import PassCache, once
 from vacetune.wan.model.offload import Offload
 from vacetune.wan.model.operations import cast_like, linear
 from vacetune.wan.model.sequence_parallel import TokenSplit, token_split
@@ -97,29 +97,29 @@ class Denoiser(nn.Module):
         text: Tensor,
         context: Tensor,
         control_scale: float = 1.0,
-        of_text: Constants | None = None,
-        of_context: Constants | None = None,
+        text_cache: PassCache | None = None,
+        context_cache: PassCache | None = None,
     ) -> Tensor:
         """The predicted velocity, which is noise minus the clean latents, in the shape of `noisy`.
 
         `noisy` is B x 16 x T x H x W and `context` is B x 96 x T x H x W. `text` is B x tokens x width. `timesteps` is
         B values in (0, 1000], which stay fp32 because bf16 can tell only 294 of the 1,000 apart.
-        `control_scale` multiplies the hints. The two `Constants` keep what follows from this text and this context.
+        `control_scale` multiplies the hints. The two `PassCache` keep what follows from this text and this context.
         """
         dtype, residual, (frames, rows, columns) = self.compute_dtype, self.residual_dtype, noisy.shape[2:]
         grid = frames, rows // 2, columns // 2
         split = token_split(math.prod(grid), self.sequence_group)
         time = self.time_embedding(sinusoidal_embedding_1d(self.time_width, timesteps.float()).to(residual))
         shared = (
-            *once(of_text, self, lambda: self._embedded_text(text.to(dtype))),
+            *once(text_cache, self, lambda: self._embedded_text(text.to(dtype))),
             self.time_projection(time).unflatten(1, (6, self.width)),
             split.own(_rope(self.head_width, grid, noisy.device), dim=0),
             split,
-            of_text,
-            of_context,
+            text_cache,
+            context_cache,
         )
         x = self.patch_embedding(noisy.to(dtype), split).to(residual)
-        control = once(of_context, self, lambda: self.vace_patch_embedding(context.to(dtype), split).to(residual))
+        control = once(context_cache, self, lambda: self.vace_patch_embedding(context.to(dtype), split).to(residual))
         blocks, hint = self.blocks_in_order, None
         blocks[0].kernels.activate()
         for position, block in enumerate(blocks):

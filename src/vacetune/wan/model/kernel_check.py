@@ -12,7 +12,7 @@ _QUERIES_AT_ONCE = 2048
 
 
 def tolerance(job: AttentionJob) -> float:
-    """A few times the rounding of the dtype; for fp32, of the TF32 products that a card may use."""
+    """A few times the rounding of the dtype; for fp32, of the TF32 products that a GPU may use."""
     return 2e-3 if job.dtype == torch.float32 else 2e-2
 
 

@@ -1,4 +1,4 @@
-"""Choosing the fastest attention kernels that suit the card and the run, and that really launch."""
+"""Choosing the fastest attention kernels that suit the GPU and the run, and that really launch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -78,7 +78,7 @@ class AttentionJob:
         if self.device.type != "cuda":
             return "it needs a GPU" if kernel not in ("auto", "flash", "math") else None
         if self.dtype == torch.float32 and kernel not in ("auto", "efficient", "math"):
-            return "it needs a bf16 model, on a card that has bf16"
+            return "it needs a bf16 model, on a GPU that has bf16"
         if kernel == "cudnn" and with_gradients in _cudnn_failures:
             return _cudnn_failures[with_gradients]
         try:

@@ -64,13 +64,13 @@ def device_budget(device: torch.device, ranks_on_host: int) -> float:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free = torch.cuda.mem_get_info(device)[0]
-        # On a small card, the fixed part that libraries keep would leave too little of the headroom for fragments.
+        # On a small GPU, the fixed part that libraries keep would leave too little of the headroom for fragments.
         return min(HEADROOM * free, (1 + HEADROOM) / 2 * (free - BYTES_FOR_LIBRARIES))
     return HEADROOM * psutil.virtual_memory().available / ranks_on_host
 
 
-def card_budget(device: torch.device) -> float:
-    """The bytes that sampling may take. It follows from the card alone, so that a restart makes the same choices."""
+def gpu_budget(device: torch.device) -> float:
+    """The bytes that sampling may take. It follows from the GPU alone, so that a restart makes the same choices."""
     return HEADROOM * torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else math.inf
 
 
@@ -107,7 +107,7 @@ class Footprint:
         return bool(self.settings.offload_activations)
 
     def offloading_if_needed(self, budget: float) -> "Footprint":
-        """Where the user left it to us, blocks' inputs go to the host only if no recomputation alone fits a card."""
+        """Where the user left it to us, blocks' inputs go to the host only if no recomputation alone fits a GPU."""
         may = self.settings.offload_activations is None and self.settings.recompute != "none"
         if may and self.storage.device.type == "cuda" and self.bytes(self.choose(budget)) > budget:
             return replace(self, settings=self.settings.replace(offload_activations=True))

@@ -13,7 +13,7 @@ from vacetune.wan.encoders.video import VideoEncoder
 from vacetune.wan.model.attention import Kernels
 from vacetune.wan.model.denoiser import Denoiser
 from vacetune.wan.model.kernel_choice import choose_kernels
-from vacetune.wan.model.memory import GB, Footprint, card_budget
+from vacetune.wan.model.memory import GB, Footprint, gpu_budget
 from vacetune.wan.settings import ModelConfig
 from vacetune.wan.weights.files import Weights
 from vacetune.wan.weights.folder import ModelFolder
@@ -22,7 +22,7 @@ from vacetune.wan.weights.storage import WeightStorage
 from vacetune.workflows.common.trained_run import TrainedExperts
 
 # The VAE's smallest tiles take about this much.
-_LEAST_ROOM_FOR_THE_VAE = 3 * GB
+_LEAST_VAE_BUDGET = 3 * GB
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Denoisers:
         tokens: int,
         other_bytes: float = 0,
     ) -> "Denoisers":
-        """Collective. Streams the blocks if all experts don't fit the card, and leaves the VAE the room beside them.
+        """Collective. Streams the blocks if all experts don't fit the GPU, and leaves the VAE the room beside them.
 
         `tokens` are those of the largest video. `other_bytes` is what else may run between two passes.
         """
@@ -58,13 +58,13 @@ class Denoisers:
         for lora in config.sampling.loras if len(config.model.experts) > 1 else ():
             if not lora.is_paired:
                 warn(f"{lora.path} is added to both experts. For a pair, write {{expert}} in place of high or low.")
-        empty, count, budget = empty_denoiser(files), len(config.model.experts), card_budget(ranks.device)
+        empty, count, budget = empty_denoiser(files), len(config.model.experts), gpu_budget(ranks.device)
         footprint = Footprint(empty, storage, config.memory, tokens, sequence_parallel=ranks.sequence_group.world_size)
-        passing = max(footprint.inference_bytes, other_bytes, _LEAST_ROOM_FOR_THE_VAE)
+        passing = max(footprint.inference_bytes, other_bytes, _LEAST_VAE_BUDGET)
         if not storage.stream_blocks and count * footprint.sampling_bytes + passing > budget:
-            say("The model doesn't fit the card, so its blocks are kept on the host. The result is the same.")
+            say("The model doesn't fit the GPU, so its blocks are kept on the host. The result is the same.")
             footprint = replace(footprint, storage=replace(storage, stream_blocks=True))
-        vae.decode_room = budget - count * footprint.sampling_bytes
+        vae.decode_budget = budget - count * footprint.sampling_bytes
         job = attention_job(empty, storage, config.trainer, tokens, ranks)
         kernels = choose_kernels(job, config.trainer.attention, ranks, trains=False)
         return cls(config, experts, base, footprint.storage, kernels, ranks.sequence_group, footprint)

@@ -81,7 +81,7 @@ def renderer_of(
     denoisers: Denoisers, vae: VideoEncoder, embedding_of: Callable[[str], Tensor], with_adapter: bool = True
 ) -> Renderer:
     config, beside = denoisers.config, replace(vae)
-    beside.encode_room = beside.decode_room = vae.decode_room  # it encodes beside the loaded denoisers too
+    beside.encode_budget = beside.decode_budget = vae.decode_budget  # it encodes beside the loaded denoisers too
     kept, from_target = denoisers.kept(with_adapter), "target" in config.control.layers
     return Renderer(config.model, kept, beside, embedding_of, config.sampling, config.render, from_target)
 

@@ -47,16 +47,16 @@ def announce_layout(
         warn("That may not fit. If it doesn't, add memory.offload_activations=true memory.stream_blocks=true.")
 
 
-def keep_tiles(vae: VideoEncoder, earlier_room: float | None, shapes: Collection[Shape]) -> float | None:
+def keep_tiles(vae: VideoEncoder, earlier_budget: float | None, shapes: Collection[Shape]) -> float | None:
     """Have a resumed run encode in the tiles that it began with, as far as they fit. Returns the room to record."""
-    if earlier_room is not None:
+    if earlier_budget is not None:
         before = replace(vae)
-        before.encode_room, vae.encode_room = earlier_room, min(earlier_room, vae.encode_room)
+        before.encode_budget, vae.encode_budget = earlier_budget, min(earlier_budget, vae.encode_budget)
         if any(before.tiling("encode", *shape[:2]) != vae.tiling("encode", *shape[:2]) for shape in shapes):
             warn(
                 "The VAE now has less memory and encodes in smaller tiles, so the latents differ slightly from before."
             )
-    return vae.encode_room if math.isfinite(vae.encode_room) else None
+    return vae.encode_budget if math.isfinite(vae.encode_budget) else None
 
 
 def _vae_work(config: RunConfig) -> list[Direction]:

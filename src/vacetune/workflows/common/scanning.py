@@ -75,7 +75,7 @@ def depth_estimator(source: Source, config: RunConfig, ranks: Ranks) -> DepthEst
     """Collective. That of the source, or of any member of a mix. One rank on each machine downloads it."""
     if not (owner := next((each for each in (source, *source.members.values()) if each.depth_model), None)):
         return None
-    # `check` and `plates` join no ranks, and would otherwise estimate on the CPU beside an idle card.
+    # `check` and `plates` join no ranks, and would otherwise estimate on the CPU beside an idle GPU.
     device = ranks.device_name if ranks.device_name != "cpu" else device_type(config.trainer.device)
     set_determinism(config.trainer.deterministic)
 

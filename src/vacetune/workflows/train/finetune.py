@@ -95,7 +95,7 @@ class Finetune:
         """Repeats the choices in `earlier` where they still apply, and notes the outcome in `record`."""
         config, shapes, vae = self.config, self.inputs.plan.buckets, pretrained.vae
         layout = choose_layout(config, denoiser_files(pretrained.folder, config.model), shapes, self.ranks, earlier)
-        layout.make_room_for(vae, encodes_at_each_step=not config.cache.enabled)
+        layout.set_budgets_of(vae, encodes_at_each_step=not config.cache.enabled)
         record.memory, record.attention = layout.memory_choice, layout.attention_choice
         record.vae_encode_room = keep_tiles(vae, earlier.vae_encode_room, shapes)
         announce_layout(config, layout, vae, shapes, self.ranks)
