@@ -17,7 +17,6 @@ from tests.support.cli import QUICK, ROOT, adapter, column, inputs, record, run_
 from tests.support.media import decode, encode, noise
 from vacetune.data import control
 from vacetune.data.media import inspection
-from vacetune.data.sources.base import FIRST_RULES
 from vacetune.storage import migrations
 from vacetune.wan.adapters.adapter_file import AdapterWeights
 from vacetune.wan.settings import MINI_FOLDER
@@ -33,6 +32,9 @@ def stored():
     shutil.copytree(MINI_FOLDER, "model")
     for folder in ("model", "model/high_noise_model", "model/low_noise_model"):
         shutil.copytree("tiny", folder, dirs_exist_ok=True)
+
+
+KEPT_RULE = "The run keeps that, as it began with it; a new run doesn't."
 
 
 def plates_of(name):
@@ -129,7 +131,7 @@ def test_a_stored_run_keeps_its_depth_scale_and_says_so_once(stored):
     new, old = ([decode(path) for path in sorted(Path(name).rglob("control.mkv"))] for name in ("new", "old"))
     assert not np.array_equal(new[0], old[0])
     said = vacetune("train", "resume=runs/depth", "trainer.steps=4").text
-    assert said.count(FIRST_RULES) == 1 and record("runs/depth")["config"]["data"]["reading_rules"] == 1
+    assert said.count(KEPT_RULE) == 1 and record("runs/depth")["config"]["data"]["reading_rules"] == 1
 
 
 def test_a_run_under_the_first_rules_keeps_its_ids_split_and_frame_count():
@@ -141,7 +143,7 @@ def test_a_run_under_the_first_rules_keeps_its_ids_split_and_frame_count():
     words = ["data=pairs", "data.root=data", "control=edges", *QUICK]
     train("run", *words, "data.reading_rules=1", "frames.count=1")
     before = record("run")
-    assert FIRST_RULES in vacetune("train", "resume=run", "trainer.steps=3").text
+    assert KEPT_RULE in vacetune("train", "resume=run", "trainer.steps=3").text
     assert record("run")["data"] == before["data"] and record("run")["config"]["frames"]["count"] == 1
     today = record(train("new", *words).folder)
     assert (

@@ -64,11 +64,11 @@ def prepare_gpu(index: int) -> None:
     """Refuse a GPU that this torch has no kernels for, and keep some of its memory out of torch's cache."""
     import torch
 
-    card = torch.cuda.get_device_properties(index)
+    gpu = torch.cuda.get_device_properties(index)
     built_for = [int(match[0]) for name in torch.cuda.get_arch_list() if (match := re.search(r"\d+", name))]
-    if built_for and 10 * card.major + card.minor < min(built_for):
+    if built_for and 10 * gpu.major + gpu.minor < min(built_for):
         raise UserError(
-            f"This torch has no kernels for the {card.name} (compute capability {card.major}.{card.minor}). "
+            f"This torch has no kernels for the {gpu.name} (compute capability {gpu.major}.{gpu.minor}). "
             f"Install one built for an earlier CUDA than {torch.version.cuda}.\n{_OR_THE_CPU}"
         )
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & set(os.environ):

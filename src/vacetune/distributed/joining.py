@@ -93,11 +93,11 @@ def _connect(timeout: timedelta, device_type: str) -> Ranks:
 def _require_a_gpu_each(ranks: Ranks) -> None:
     import torch
 
-    card = torch.cuda.get_device_properties(ranks.device)
-    cards = ranks.gather((socket.gethostname(), str(card.uuid), ranks.device.index))
-    if len(set(cards)) < ranks.world_size:
+    gpu = torch.cuda.get_device_properties(ranks.device)
+    gpus = ranks.gather((socket.gethostname(), str(gpu.uuid), ranks.device.index))
+    if len(set(gpus)) < ranks.world_size:
         raise UserError(
-            f"{ranks.world_size} ranks were started on {len(set(cards))} GPU(s), and NCCL needs one for each. "
+            f"{ranks.world_size} ranks were started on {len(set(gpus))} GPU(s), and NCCL needs one for each. "
             "Start fewer processes, or check CUDA_VISIBLE_DEVICES."
         )
 

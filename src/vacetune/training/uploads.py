@@ -13,7 +13,7 @@ class Upload:
 
     def __init__(self, batch: Batch, device: torch.device) -> None:
         if device.type == "cuda":
-            # A new thread starts on the first card, and every rank's loader would take memory there.
+            # A new thread starts on the first GPU, and every rank's loader would take memory there.
             torch.cuda.set_device(device)
         self.batch, self._device = batch.pinned() if device.type == "cuda" else batch, device
         self._copy: tuple[Batch, torch.cuda.Event] | None = None

@@ -72,7 +72,7 @@ class Scenes(CaptionedSource):
         elif (video := {"target": entry.files["rgb.mp4"]})["target"].exists() or layers & {"target", "kept"}:
             videos = inspect_streams(video, faults := Faults())
             faults.raise_any()
-            clip = clip_of_streams(entry, files | video, videos, caption, ())
+            clip = clip_of_streams(entry, files | video, videos, caption, (), self.rules)
             clip = clip if videos["target"].form == "video" else replace(clip, fps=self.fps)
             require_shape(video["target"], "frames", (clip.frames, *clip.size), depth.shape)
         derived = layers & {"depth", "normal"} | ({"kept", "vace_mask"} if "kept" in layers else set())

@@ -35,8 +35,8 @@ class VideoEncoder(FrozenEncoder):
     def __post_init__(self) -> None:
         if self.storage.device.type == "cuda":
             # From the GPU's size and not from what is free, so that one GPU always gives the same latents.
-            card = torch.cuda.get_device_properties(self.storage.device)
-            self.encode_budget = self.decode_budget = HEADROOM * card.total_memory
+            gpu = torch.cuda.get_device_properties(self.storage.device)
+            self.encode_budget = self.decode_budget = HEADROOM * gpu.total_memory
 
     @classmethod
     def of(cls, folder: ModelFolder, storage: WeightStorage, weights_digest: str = "") -> "VideoEncoder":
