@@ -1,1 +1,1 @@
-"""Everything that touches DiffSynth."""
+"""The Wan-VACE model: its settings, denoiser, weights, adapters, encoders, loss and sampling."""

@@ -14,7 +14,7 @@ MASK_CHANNELS = 64
 
 @dataclass(frozen=True)
 class Latents:
-    """Plates through the VAE, in parts.
+    """One clip's plates as the VAE encodes them, in the parts from which the context and the loss are built.
 
     T, H and W are latent sizes: a quarter of the frames, rounded up, and an eighth of the sides. R is the number of
     references. What we call kept and generated, VACE calls inactive and reactive.
@@ -22,11 +22,11 @@ class Latents:
 
     control: Tensor  # 16 x T x H x W; the part that is to be generated
     kept: Tensor  # 16 x T x H x W
-    real: Tensor  # T; the share of each latent frame that is not padding
+    real: Tensor  # T; the fraction of each latent frame that is not padding
     target: Tensor | None = None  # 16 x T x H x W
     references: Tensor | None = None  # 16 x R x H x W
-    mask: Tensor | None = None  # 64 x T x H x W; absent means that all is generated
-    foreground: Tensor | None = None  # T x H x W in [0, 1]
+    mask: Tensor | None = None  # 64 x T x H x W bool, true where generated; None if all is generated
+    foreground: Tensor | None = None  # T x H x W in [0, 1]; the fraction of foreground pixels
 
     @property
     def reference_count(self) -> int:
@@ -36,7 +36,10 @@ class Latents:
         return replace(self, references=None)
 
     def context(self) -> Tensor:
-        """96 x (R + T) x H x W. A reference is a kept frame in front, with nothing to generate."""
+        """Returns the VACE branch's input, 96 x (R + T) x H x W: 16 kept channels, 16 of control and 64 of mask.
+
+        Each reference goes in front as a kept frame, with zeros for its control and mask.
+        """
         mask = torch.ones(MASK_CHANNELS, *self.control.shape[1:], dtype=torch.bool) if self.mask is None else self.mask
         video = torch.cat([self.kept, self.control, mask.to(self.control.dtype)])
         if self.references is None:
@@ -45,19 +48,25 @@ class Latents:
         return torch.cat([torch.cat([self.references, nothing]), video], dim=1)
 
     def clean(self) -> Tensor:
-        """16 x (R + T) x H x W: what the model learns to denoise."""
+        """Returns what the model learns to denoise, 16 x (R + T) x H x W: the references and then the target."""
         assert self.target is not None
         return self.target if self.references is None else torch.cat([self.references, self.target], dim=1)
 
     def regions(self) -> tuple[Tensor, Tensor]:
-        """(R + T) x H x W each: the share of foreground and of background. Padding and references are neither."""
-        share = torch.zeros(self.control.shape[1:]) if self.foreground is None else self.foreground.float()
+        """Returns the fractions of foreground and of background at each latent position, each (R + T) x H x W.
+
+        Padding and references count as neither.
+        """
+        fraction = torch.zeros(self.control.shape[1:]) if self.foreground is None else self.foreground.float()
         real = self.real[:, None, None]
-        front = share.new_zeros(self.reference_count, *share.shape[1:])
-        return torch.cat([front, share * real]), torch.cat([front, (1 - share) * real])
+        front = fraction.new_zeros(self.reference_count, *fraction.shape[1:])
+        return torch.cat([front, fraction * real]), torch.cat([front, (1 - fraction) * real])
 
     def loss_weights(self, foreground_weight: float) -> Tensor:
-        """(R + T) x H x W: 1 for background and references, `foreground_weight` for foreground, 0 for padding."""
+        """Returns the loss weight of each latent position, (R + T) x H x W.
+
+        It is 1 for background and references, `foreground_weight` for foreground, and 0 for padding.
+        """
         foreground, background = self.regions()
         weights = foreground_weight * foreground + background
         weights[: self.reference_count] = 1
@@ -66,29 +75,30 @@ class Latents:
 
 @dataclass(frozen=True)
 class Sample:
-    """One clip with its caption, noise level and noise seed."""
+    """One encoded clip with its caption's embedding, its noise level and the key of its noise."""
 
     latents: Latents
     text: Tensor  # tokens x width
     timestep_index: int  # into the 1,000-step schedule; 0 is the noisiest
-    noise_key: tuple[int | str, ...]
+    noise_key: tuple[int | str, ...]  # what `seed_for` turns into the seed of the noise
     loss_scale: float = 1.0  # what its loss is multiplied by in the step's sum
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Samples of one shape, stacked."""
+    """Samples of one shape, stacked along a first dimension of size B. R, T, H and W are as in `Latents`."""
 
     clean: Tensor  # B x 16 x (R + T) x H x W
-    noise: Tensor  # the same, float32
+    noise: Tensor  # float32, in the shape of `clean`
     context: Tensor  # B x 96 x (R + T) x H x W
     text: Tensor  # B x tokens x width, zeros after each caption
-    weights: Tensor  # B x (R + T) x H x W
+    weights: Tensor  # B x (R + T) x H x W; the loss weight of each latent position
     timestep_indices: Tensor  # B
     loss_scales: Tensor  # B
 
     @classmethod
     def of(cls, samples: Sequence[Sample], foreground_weight: float = 1.0) -> "Batch":
+        """Stacks the samples and draws their noise. `foreground_weight` is as in `Latents.loss_weights`."""
         clean = torch.stack([sample.latents.clean() for sample in samples])
         return cls(
             clean=clean,
@@ -101,6 +111,7 @@ class Batch:
         )
 
     def pinned(self) -> "Batch":
+        """Returns a copy in pinned host memory, from which `to` can copy without blocking."""
         return Batch(*(tensor.pin_memory() for tensor in self.tensors()))
 
     def tensors(self) -> list[Tensor]:
@@ -111,5 +122,5 @@ class Batch:
 
 
 def seeded_noise(shape: Sequence[int], seed: int) -> Tensor:
-    """Drawn on the CPU, so that every device gets the same."""
+    """Returns standard normal float32 noise. It is drawn on the CPU, so that every device gets the same values."""
     return torch.randn(tuple(shape), generator=torch.Generator().manual_seed(seed))

@@ -18,7 +18,8 @@ from vacetune.wan.solvers import Solver, solver_for
 class Prompts:
     """The embeddings of a prompt and its negative, each tokens x width.
 
-    With `constants`, what the denoisers make of them is kept for later videos, so their weights must not change.
+    `caches` has one cache for each of the two. It keeps what the denoisers compute from them for later videos, so the
+    denoisers' weights must not change while it is in use.
     """
 
     text: Tensor
@@ -28,7 +29,7 @@ class Prompts:
 
 @dataclass(frozen=True)
 class Condition:
-    """What one video is generated from. Without a `seed`, it takes that of the settings."""
+    """The encoded inputs from which one video is generated. Without a `seed`, it takes that of the settings."""
 
     latents: Latents
     prompts: Prompts
@@ -44,7 +45,13 @@ def generate(
     device: torch.device,
     on_pass: Callable[[str], None] = lambda note: None,
 ) -> list[Tensor]:
-    """16 x T x H x W for each condition. All pass through one expert before the next is asked for."""
+    """Returns the generated latents of each condition: 16 x T x H x W on the CPU, without the references.
+
+    Args:
+        denoiser_of: Returns the loaded denoiser of an expert. All conditions pass through one expert before the next
+            is asked for, so only one need be in memory.
+        on_pass: Is called after each pass of a denoiser, with an empty note.
+    """
     solvers = [solver_for(settings) for _ in conditions]
     states = [_first_noise(each.latents, settings.seed if each.seed is None else each.seed) for each in conditions]
     for expert in model.experts:
@@ -65,7 +72,7 @@ def _denoised(
     settings: SamplingConfig,
     on_pass: Callable[[str], None],
 ) -> Tensor:
-    """`x` after those of the solver's steps that lie within `timesteps`."""
+    """Returns the latents `x` after those of the solver's steps that lie in the half-open range `timesteps`."""
     prompts, context, context_cache = condition.prompts, condition.latents.context()[None].to(x.device), PassCache()
     texts = [text[None].to(x.device) for text in (prompts.text, prompts.negative_text)][: settings.passes_in_a_step]
     text_caches, on_device = prompts.caches or (PassCache(), PassCache()), solver.timesteps.to(x.device)
@@ -79,9 +86,11 @@ def _denoised(
         guided, unguided = velocities[0], velocities[-1]
         return guided if len(texts) == 1 else unguided + settings.guidance * (guided - unguided)
 
-    own = [(index, at) for index, at in enumerate(solver.timesteps.tolist()) if timesteps[0] <= at < timesteps[1]]
-    computed, extrapolation = computed_steps(len(own), settings.computed_share), Extrapolation()
-    for place, (index, timestep) in enumerate(own):
+    expert_steps = [
+        (index, at) for index, at in enumerate(solver.timesteps.tolist()) if timesteps[0] <= at < timesteps[1]
+    ]
+    computed, extrapolation = computed_steps(len(expert_steps), settings.computed_share), Extrapolation()
+    for place, (index, timestep) in enumerate(expert_steps):
         if place in computed:
             extrapolation.add(timestep, velocity := guided_velocity(index))
         else:
@@ -91,6 +100,7 @@ def _denoised(
 
 
 def _first_noise(latents: Latents, seed: int) -> Tensor:
+    """Returns the noise from which sampling starts, 1 x 16 x (R + T) x H x W."""
     channels, frames, *size = latents.control.shape
     # Rolled as DiffSynth rolls it, so that a seed gives the same video in both.
     return seeded_noise((1, channels, frames + latents.reference_count, *size), seed).roll(latents.reference_count, 2)

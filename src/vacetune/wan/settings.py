@@ -1,4 +1,7 @@
-"""The config sections that describe a model and how it runs. No torch here, so that a typo is named at once."""
+"""The config sections that describe a model and how it runs.
+
+This module does not import torch, so that a typo in the config is reported at once.
+"""
 
 import re
 from collections.abc import Sequence
@@ -51,41 +54,41 @@ class ModelConfig(Settings):
 
     @property
     def part_paths(self) -> dict[str, Path]:
-        """The parts that have a path of their own, by name."""
+        """The paths of the parts that have one of their own in the config, by the part's name."""
         return {part: path for part in MODEL_PARTS if (path := getattr(self, f"{part}_path"))}
 
     def own_path(self, path: Path) -> Path:
-        """The file that a path means for this denoiser. It differs between two experts."""
+        """Returns the file that `path` names for this denoiser. `TwoExperts` fills in `{expert}` and `{EXPERT}`."""
         return path
 
     def lora_problem(self, loras: "Sequence[StackedLora]") -> str | None:
-        """Why these files of `sampling.loras` can't be what the user means for this model, if they can't."""
+        """Returns an error message if these files of `sampling.loras` don't suit this model's experts, or else None."""
         if paired := [lora.path for lora in loras if lora.is_paired]:
             return f"sampling.loras has {paired[0]}, but {self.name} has no experts. Give the file's own name."
         return None
 
     @property
     def local_folder(self) -> Path | None:
-        """None for a model that comes from the hub."""
+        """The model's folder on disk, or None for a model that comes from the hub."""
         return self.path or (None if self.repo else MINI_FOLDER)
 
     @property
     def denoiser_folder(self) -> str:
-        """Where the denoiser lies in the model's folder."""
+        """The folder of the denoiser's files, relative to the model's folder in the published layout."""
         return "."
 
     @property
     def timesteps(self) -> tuple[float, float]:
-        """The denoiser works from the first of these up to, but not at, the second."""
+        """The range of timesteps at which the denoiser works: from the first value up to, but not at, the second."""
         return 0, float("inf")
 
     @property
     def experts(self) -> "tuple[ModelConfig, ...]":
-        """The denoisers that sampling goes through, noisiest first."""
+        """The config of each denoiser that sampling goes through, noisiest first."""
         return (self,)
 
 
-# The name that the first release gave it, which users' files may hold as a `_target_`.
+# An alias of `ModelConfig`, because users' stored configs may hold this name as a `_target_`.
 Model = ModelConfig
 
 
@@ -93,7 +96,7 @@ class TwoExperts(ModelConfig):
     """A model with one denoiser for high noise and one for low. A run trains the one that `expert` names."""
 
     expert: Literal["high", "low"]
-    boundary: Annotated[int, Field(gt=5, lt=1000), Mark.DECIDES_VIDEOS]
+    boundary: Annotated[int, Field(gt=5, lt=1000), Mark.DECIDES_VIDEOS]  # the high expert's lowest timestep
 
     @model_validator(mode="after")
     def _each_expert_has_its_own_file(self) -> Self:
@@ -137,12 +140,12 @@ class TwoExperts(ModelConfig):
 
 
 def _expert_named(path: str) -> str | None:
-    """The last `high` or `low` that is a word of the path."""
+    """Returns the last `high` or `low` that is a word of the path, or None if there is none."""
     return ([None, *re.findall(r"(?<![a-z])(high|low)(?=noise|[^a-z])", path.lower())])[-1]
 
 
 class AdapterConfig(Settings):
-    """What is trained. `init` names weights to start from."""
+    """The base of the config sections that say which weights are trained. `init` names weights to start from."""
 
     init: Annotated[UserPath | None, Mark.OPERATIONAL]
 
@@ -181,7 +184,10 @@ class MemoryConfig(Settings):
 
     @property
     def needs_recompute(self) -> bool:
-        """Without it, the backward pass would hold on to what these settings are meant to free."""
+        """Whether a setting is on that needs recomputation.
+
+        Without recomputation, the backward pass would hold on to what these settings are meant to free.
+        """
         return self.fp8 or self.stream_blocks or bool(self.offload_activations)
 
     @model_validator(mode="after")
@@ -220,23 +226,27 @@ class SamplingConfig(Settings):
     guidance: NonNegativeFloat
     shift: PositiveFloat
     seed: NonNegativeInt
-    strength: float
+    strength: float  # multiplies the adapter's change to the base model
     prompt: Text | None
     negative_prompt: Text
     solver: Literal["euler", "unipc"]
-    control_scale: NonNegativeFloat
+    control_scale: NonNegativeFloat  # multiplies the VACE branch's hints
     loras: tuple[StackedLora, ...]
-    computed_share: Annotated[float, Field(gt=0, le=1)] = 1.0
+    computed_share: Annotated[float, Field(gt=0, le=1)] = 1.0  # the fraction of steps that run the denoiser
 
     @property
     def passes_in_a_step(self) -> int:
+        """The denoiser's passes in one computed step: two, or one at guidance 1, which needs no negative prompt."""
         return 1 if self.guidance == 1 else 2
 
     @property
     def passes(self) -> int:
-        """The denoiser's passes for one window. Two experts that each round their share down may take a step less."""
+        """The number of denoiser passes for one window.
+
+        Two experts may compute one step fewer, because each rounds its own count of computed steps down.
+        """
         return max(1, int(self.steps * self.computed_share)) * self.passes_in_a_step
 
     def captions(self, clip_caption: str) -> tuple[str, str]:
-        """The prompt and the negative prompt for a clip."""
+        """Returns the prompt and the negative prompt for a clip. The prompt is its caption, unless `prompt` is set."""
         return clip_caption if self.prompt is None else self.prompt, self.negative_prompt

@@ -10,12 +10,13 @@ import numpy as np
 from torch import Tensor
 
 
-def computed_steps(steps: int, share: float) -> set[int]:
-    """Which of one expert's steps ask the model: `share` of them, rounded down, and at least the first.
+def computed_steps(steps: int, fraction: float) -> set[int]:
+    """Returns the indices of those of one expert's `steps` at which the denoiser runs.
 
-    About a fifth of them lie at each end, where the velocity bends most. The rest are spread evenly.
+    `fraction` of them run, in (0, 1]. The count is rounded down, but the first step is always among them. About a
+    fifth of them lie at each end, where the velocity bends most. The rest are spread evenly.
     """
-    count = max(1, int(steps * share))
+    count = max(1, int(steps * fraction))
     if count <= 2:
         return set([0, steps - 1][:count])
     first, last = max(2, round(count / 5)), max(1, round(count / 5))
@@ -24,14 +25,16 @@ def computed_steps(steps: int, share: float) -> set[int]:
 
 
 class Extrapolation:
-    """Continues the straight line through the last two velocities that were computed, over the timestep."""
+    """An estimate of the velocity at skipped steps, linear in the timestep through the last two computed velocities."""
 
     def __init__(self) -> None:
         self._known: deque[tuple[float, Tensor]] = deque(maxlen=2)
 
     def add(self, timestep: float, velocity: Tensor) -> None:
+        """Records the velocity that the denoiser computed at `timestep`."""
         self._known.append((timestep, velocity))
 
     def at(self, timestep: float) -> Tensor:
+        """Returns the estimated velocity at `timestep`. If only one velocity is known, it returns that one."""
         (earlier, before), (later, last) = self._known[0], self._known[-1]
         return last if earlier == later else last + (last - before) * ((timestep - later) / (later - earlier))

@@ -12,21 +12,22 @@ from vacetune.wan.stock import FlowMatchScheduler
 
 
 class Solver(Protocol):
-    """Goes from pure noise to clean latents in as many steps as it has `timesteps`."""
+    """An ODE solver that goes from pure noise to clean latents, in one step for each of its `timesteps`."""
 
     timesteps: Tensor  # at which the model is asked, noisiest first
 
     def step(self, index: int, x: Tensor, velocity: Tensor) -> Tensor:
-        """The latents after that step, from those before it and the model's prediction for them."""
+        """Returns the latents after step `index`, from the latents `x` before it and their predicted velocity."""
         ...
 
 
 def solver_for(settings: SamplingConfig) -> Solver:
+    """Returns a new solver, for one video, of the kind that the settings name."""
     return (UniPC if settings.solver == "unipc" else Euler)(settings.steps, settings.shift)
 
 
 class Euler:
-    """As DiffSynth's pipeline."""
+    """The first-order Euler solver, with the same noise levels as DiffSynth's pipeline."""
 
     def __init__(self, steps: int, shift: float) -> None:
         sigmas, self.timesteps = FlowMatchScheduler.set_timesteps_wan(steps, shift=shift)
@@ -39,7 +40,7 @@ class Euler:
 class UniPC:
     """The second-order predictor and corrector of Zhao et al. (2023), in its B2 form.
 
-    It works on estimates of the clean latents. Its noise levels and whole timesteps are diffusers'.
+    It works on estimates of the clean latents. Its noise levels and integer timesteps are those of diffusers.
     """
 
     def __init__(self, steps: int, shift: float) -> None:
@@ -62,7 +63,7 @@ class UniPC:
         return self._moved(index, estimate + self._slope(index) / 2 if index else estimate)
 
     def _corrected(self, index: int, following: Tensor) -> Tensor:
-        """Step `index` again, now that the estimate at its end is known."""
+        """Returns the end of step `index` again, corrected with `following`, the clean estimate made at that end."""
         own = self._estimates[-1]
         if index == 0:
             return self._moved(index, (own + following) / 2)
@@ -74,16 +75,18 @@ class UniPC:
         return self._moved(index, own + of_slope * self._slope(index) + (first - of_slope) * (following - own))
 
     def _moved(self, index: int, clean: Tensor) -> Tensor:
-        """The exact end of that step, if the model's estimate were `clean` all along it."""
+        """Returns the exact end of step `index`, if the model's estimate were `clean` all along it."""
         before, after = self._sigmas[index : index + 2]
         return after / before * self._start - (1 - after) * math.expm1(-self._length(index)) * clean
 
     def _slope(self, index: int) -> Tensor:
-        """How much the estimate changes in the length of that step, judged by the one before."""
+        """Returns how much the clean estimate changes over step `index`, extrapolated from the step before."""
         return (self._estimates[-2] - self._estimates[-1]) / self._place_of_previous(index)
 
     def _length(self, index: int) -> float:
+        """Returns the length of step `index` in log((1 - sigma) / sigma)."""
         return self._log_ratios[index + 1] - self._log_ratios[index]
 
     def _place_of_previous(self, index: int) -> float:
+        """Returns where the previous step started, relative to step `index` and in units of its length (negative)."""
         return -self._length(index - 1) / self._length(index)

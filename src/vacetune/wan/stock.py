@@ -8,7 +8,10 @@ from vacetune.console import warn
 
 
 def _hide_broken_attention_packages() -> None:
-    """DiffSynth does without these if they are absent, but fails if one was built for another torch."""
+    """Makes each optional attention package that fails to import look absent, with a warning.
+
+    DiffSynth does without these packages if they are absent, but fails if one was built for another torch.
+    """
     for name in ("flash_attn", "flash_attn_interface", "sageattention", "xformers"):
         try:
             if find_spec(name):

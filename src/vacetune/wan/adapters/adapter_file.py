@@ -23,7 +23,10 @@ DOWN, UP = ".lora_A.weight", ".lora_B.weight"
 
 @dataclass(frozen=True)
 class AdapterWeights:
-    """What a finetune learned: LoRA pairs whose product is the whole update, or whole VACE weights."""
+    """The weights that a finetune learned: LoRA pairs, or full weights of the VACE branch.
+
+    A LoRA's `alpha / rank` is folded into its up matrix, so that the product of a pair is the update itself.
+    """
 
     tensors: dict[str, Tensor]  # under their published names
     origin: str = "The adapter"
@@ -31,15 +34,17 @@ class AdapterWeights:
 
     @classmethod
     def from_training(cls, trainable: Mapping[str, Tensor], adapter: AdapterConfig) -> "AdapterWeights":
+        """Returns the adapter of a denoiser's trainable parameters, with published names and the scale folded in."""
         scale = adapter.alpha / adapter.rank if isinstance(adapter, Lora) else 1
         tensors = {name.replace(".default.", "."): tensor for name, tensor in trainable.items()}
         return cls({name: tensor * scale if name.endswith(UP) else tensor for name, tensor in tensors.items()})
 
     @classmethod
     def read(cls, path: Path, ours: bool = False) -> "AdapterWeights":
-        """From a safetensors file as DiffSynth, ComfyUI, diffusers, kohya or vacetune spells it.
+        """Reads a safetensors file whose keys are spelled as DiffSynth, ComfyUI, diffusers, kohya or vacetune does.
 
-        A file of `ours` may hold the whole denoiser, of which all but the VACE branch is the base model's.
+        With `ours`, the file may hold the entire denoiser. Only its VACE branch is then read, because the rest is the
+        base model's.
         """
         with reading(path), safe_open(path, "pt") as file:
             keys, metadata = file.keys(), file.metadata() or {}
@@ -61,6 +66,7 @@ class AdapterWeights:
         return adapter_weights
 
     def write(self, path: Path, description: Mapping[str, Any]) -> None:
+        """Writes a safetensors file atomically, with `description` as JSON in its metadata."""
         # One metadata key, because safetensors writes several in a random order, and reruns must match.
         metadata = {"vacetune": json.dumps({"format_version": ADAPTER_VERSION, **description}, sort_keys=True)}
         with atomic_write(path) as scratch:
@@ -70,15 +76,19 @@ class AdapterWeights:
 
     @property
     def layers(self) -> list[str]:
-        """Those that have a LoRA pair."""
+        """The sorted names of the layers that have a LoRA pair."""
         return sorted({name[: -len(UP)] for name in self.tensors if name.endswith((DOWN, UP))})
 
     @property
     def rank(self) -> int:
+        """The largest rank of any LoRA pair, or 0 if there is none."""
         return max((len(self.tensors[layer + DOWN]) for layer in self.layers), default=0)
 
     def require_fit(self, shapes: Mapping[str, list[int]]) -> None:
-        """A tensor that matched nothing would be dropped in silence, as if it had learned nothing."""
+        """Raises a `UserError` unless each tensor matches a weight of the VACE branch in `shapes`, by name and shape.
+
+        A tensor that matched nothing would otherwise be dropped in silence, as if it had learned nothing.
+        """
         found = {name: list(tensor.shape) for name, tensor in self.tensors.items() if not name.endswith((DOWN, UP))}
         found |= {
             f"{layer}.weight": [len(self.tensors[layer + UP]), self.tensors[layer + DOWN].shape[1]]
@@ -96,7 +106,10 @@ class AdapterWeights:
             )
 
     def merged(self, name: str, base: Tensor, strength: float = 1.0) -> Tensor:
-        """The base weight of that published name, with `strength` times the learned change applied."""
+        """Returns `base`, the weight of that published name, with `strength` times the learned change applied.
+
+        The result is fp32 if the adapter changes this weight.
+        """
         if name in self.tensors:
             return base.float().lerp(self.tensors[name].to(base.device), strength)
         layer = name.removesuffix(".weight")
@@ -106,7 +119,10 @@ class AdapterWeights:
 
 
 def peft_alpha(path: Path, metadata: Mapping[str, str]) -> float | None:
-    """diffusers keeps alpha in the file's metadata."""
+    """Returns the LoRA alpha that diffusers keeps in a file's metadata, or None.
+
+    It raises a `UserError` for per-layer alphas and for rsLoRA.
+    """
     config = {
         key.rpartition(".")[2]: value for key, value in json.loads(metadata.get("lora_adapter_metadata", "{}")).items()
     }

@@ -15,13 +15,13 @@ _BASE_FILES = {
 
 
 class _Graph:
-    """Nodes by id. An input that comes from another node is that node's id and the number of its output."""
+    """A ComfyUI graph, as nodes by id. A link to a node is that node's id and the number of its output."""
 
     def __init__(self) -> None:
         self.nodes: dict[str, dict[str, Any]] = {}
 
     def add(self, kind: str, **inputs: Any) -> list[Any]:
-        """Returns the link to the node's first output."""
+        """Adds a node of the class `kind`, and returns the link to its first output."""
         id = str(len(self.nodes) + 1)
         self.nodes[id] = {"class_type": kind, "inputs": inputs}
         return [id, 0]
@@ -30,6 +30,13 @@ class _Graph:
 def workflow(
     model: ModelConfig, sampling: SamplingConfig, file: str, is_lora: bool, frames: int, size: Size
 ) -> dict[str, Any]:
+    """Returns the nodes, by id, of a ComfyUI workflow that generates a video of `frames` frames at `size`.
+
+    Args:
+        model: The trained model. With two experts, only the one that it names gets the export.
+        file: The name of the exported file, as ComfyUI lists it.
+        is_lora: Whether that file is a LoRA for the base model, and not an entire denoiser.
+    """
     graph = _Graph()
     clip = graph.add("CLIPLoader", clip_name="umt5_xxl_fp16.safetensors", type="wan")
     vae = graph.add("VAELoader", vae_name="wan_2.1_vae.safetensors")
@@ -74,6 +81,7 @@ def workflow(
 
 
 def _denoiser(graph: _Graph, expert: ModelConfig, file: str | None, is_lora: bool, strength: float) -> list[Any]:
+    """Adds the nodes that load one expert, with the export `file` if there is one, and returns the model's link."""
     base = _BASE_FILES.get(expert.name, f"{expert.name}.safetensors").format(expert=getattr(expert, "expert", ""))
     loaded = graph.add("UNETLoader", unet_name=file if file and not is_lora else base, weight_dtype="default")
     if file and is_lora:

@@ -18,7 +18,7 @@ from vacetune.wan.weights.loading import denoiser_files
 
 
 def export_adapter(adapter_weights: AdapterWeights, runtime: Runtime, out: Path, metadata: dict[str, str]) -> None:
-    """Write just what was learned, under the names that the runtime expects."""
+    """Writes only the adapter's tensors to `out`, under the names that the runtime expects."""
     with atomic_write(out) as scratch:
         save_tensors(
             scratch, {key_for(runtime, name): tensor for name, tensor in adapter_weights.tensors.items()}, metadata
@@ -28,7 +28,7 @@ def export_adapter(adapter_weights: AdapterWeights, runtime: Runtime, out: Path,
 def export_single_file(
     adapter_weights: AdapterWeights, folder: ModelFolder, model: ModelConfig, out: Path, metadata: dict[str, str]
 ) -> None:
-    """The whole denoiser, as ComfyUI loads a model."""
+    """Writes the entire denoiser with the adapter merged in, as the one safetensors file that ComfyUI loads."""
     files = denoiser_files(folder, model)
     adapter_weights.require_fit(files.shapes)
     with atomic_write(out) as scratch:
@@ -36,7 +36,10 @@ def export_single_file(
 
 
 def export_merged(results: Sequence[tuple[ModelConfig, AdapterWeights]], folder: ModelFolder, out: Path) -> None:
-    """The model's folder in the published layout, with what was learned merged in. It appears whole or not at all."""
+    """Writes a model folder in the published layout, with the adapters merged in. It appears at `out` atomically.
+
+    `results` pairs each trained expert with its adapter.
+    """
     scratch = scratch_beside(out)
     try:
         for model, adapter_weights in results:
@@ -53,6 +56,7 @@ def export_merged(results: Sequence[tuple[ModelConfig, AdapterWeights]], folder:
 def _copy_merged(
     results: Sequence[tuple[ModelConfig, AdapterWeights]], folder: ModelFolder, root: Path, scratch: Path, out: Path
 ) -> None:
+    """Copies a folder in the published layout to `scratch`, and rewrites each trained denoiser's shards on the way."""
     rewritten = set()
     for model, adapter_weights in results:
         files = denoiser_files(folder, model)
@@ -63,7 +67,7 @@ def _copy_merged(
 
 
 def _assemble(results: Mapping[ModelConfig, AdapterWeights], folder: ModelFolder, scratch: Path) -> None:
-    """Write every part under its published names, from wherever and in whatever spelling it is stored."""
+    """Writes every part to `scratch` under its published names, from wherever and in whatever spelling it is stored."""
     for model in folder.model.experts:
         files = denoiser_files(folder, model)
         path = scratch / model.denoiser_folder / "diffusion_pytorch_model.safetensors"
@@ -74,8 +78,8 @@ def _assemble(results: Mapping[ModelConfig, AdapterWeights], folder: ModelFolder
         _save(scratch / f"{stem}.safetensors", WeightFiles.of(folder, part))
     (scratch / TOKENIZER).mkdir(parents=True)
     for number, path in enumerate(folder.files("tokenizer")):
-        is_whole_tokenizer = number == 0 and path.suffix == ".json"
-        shutil.copyfile(path, scratch / TOKENIZER / ("tokenizer.json" if is_whole_tokenizer else path.name))
+        is_tokenizer_json = number == 0 and path.suffix == ".json"
+        shutil.copyfile(path, scratch / TOKENIZER / ("tokenizer.json" if is_tokenizer_json else path.name))
 
 
 def _save(path: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -86,6 +90,7 @@ def _save(path: Path, tensors: Mapping[str, Tensor]) -> None:
 def _merged(
     adapter_weights: AdapterWeights, files: WeightFiles, names: Iterable[str], dtype: torch.dtype | None
 ) -> dict[str, Tensor]:
+    """Returns the named weights with the adapter merged in, in `dtype` or else each in its stored dtype."""
     return {name: adapter_weights.merged(name, base := files[name]).to(dtype or base.dtype) for name in names}
 
 

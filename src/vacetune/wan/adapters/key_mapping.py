@@ -17,14 +17,14 @@ _LORA_KEY = re.compile(
 
 
 def diffusers_name(name: str) -> str:
-    """diffusers' name for a tensor of the VACE branch."""
+    """Returns diffusers' name for the tensor of the VACE branch with this published name."""
     for ours, theirs in BLOCK_PARTS:
         name = name.replace(ours, theirs)
     return name
 
 
 def key_for(runtime: Runtime, name: str) -> str:
-    """The key under which that runtime looks for the tensor with this published name."""
+    """Returns the key under which that runtime looks for the tensor with this published name."""
     is_lora = ".lora_" in name
     if runtime == "diffusers":
         return f"transformer.{diffusers_name(name)}" if is_lora else diffusers_name(name)
@@ -33,16 +33,21 @@ def key_for(runtime: Runtime, name: str) -> str:
 
 @cache
 def _layers_by_name() -> dict[str, str]:
+    """Returns a map from each spelling of a block's layer, with dots or underscores, to its published name."""
     dotted = {diffusers_name(f".{layer}.").strip("."): layer for layer in _LAYERS} | {layer: layer for layer in _LAYERS}
     return dotted | {spelling.replace(".", "_"): layer for spelling, layer in dotted.items()}
 
 
 def without_prefix(key: str) -> str:
+    """Returns the key without the prefixes that runtimes add, such as `diffusion_model.` or `lora_unet_`."""
     return _PREFIX.sub("", key)
 
 
 def published_name(key: str) -> str:
-    """Our name for a key in any spelling. One that fits none comes back without its prefix, and will match nothing."""
+    """Returns the published name of a LoRA key of the VACE branch, in any runtime's spelling.
+
+    Any other key comes back with only its prefix removed.
+    """
     key = without_prefix(key)
     match = _LORA_KEY.fullmatch(key)
     if not match or match["layer"] not in _layers_by_name():

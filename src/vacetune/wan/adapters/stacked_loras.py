@@ -30,7 +30,10 @@ _PARTS = {
 
 
 class LoraFile:
-    """The changes that one file makes to a model's weights. Every tensor of it must match one."""
+    """The changes that one LoRA file makes to a model's weights.
+
+    `shapes` has the model's weights by published name. Every tensor of the file must match one of them.
+    """
 
     def __init__(self, path: Path, shapes: Mapping[str, list[int]]) -> None:
         self.path, self._shapes = path, shapes
@@ -51,7 +54,7 @@ class LoraFile:
             self._require_fit(name, {part: found[key] for part, key in keys.items()})
 
     def change(self, name: str) -> Tensor | None:
-        """What the file adds to the weight of that published name, in fp32."""
+        """Returns what the file adds to the weight of that published name, in fp32, or None if it adds nothing."""
         if name not in self._keys:
             return None
         with safe_open(self.path, "pt") as file:
@@ -65,6 +68,7 @@ class LoraFile:
         return sum(others, first)
 
     def _take(self, key: str, names: Mapping[str, str]) -> bool:
+        """Records which weight `key` changes. Returns False if it matches none, or repeats another key's part."""
         if not (match := _KEY.fullmatch(without_prefix(key))):
             return False
         part, endings = _PARTS[re.sub(r"^lora[._]", "", match["part"])]
@@ -73,6 +77,7 @@ class LoraFile:
         return name is not None and self._keys[name].setdefault(part, key) == key
 
     def _require_fit(self, name: str, parts: Mapping[str, list[int]]) -> None:
+        """Raises a `UserError` unless the shapes in `parts` make up a complete change to the weight `name`."""
         shape, down, up = self._shapes[name], parts.get("down"), parts.get("up")
         if parts.keys() != {"diff"} and not (down and up and up[1:2] == down[:1]):
             raise UserError(f"{self.path} has no matching lora_down and lora_up for {name}. Download it again.")

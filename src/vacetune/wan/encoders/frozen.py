@@ -16,9 +16,10 @@ class FrozenEncoder:
 
     open_weights: Callable[[], Weights]
     storage: WeightStorage
-    weights_digest: str
+    weights_digest: str  # identifies the weights in cache keys
 
     def release(self) -> None:
+        """Frees the model's memory. The next use loads it again."""
         self.__dict__.pop("module", None)
         torch.cuda.empty_cache()
 

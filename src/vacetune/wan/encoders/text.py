@@ -18,7 +18,7 @@ from vacetune.wan.weights.storage import WeightStorage
 
 @dataclass
 class TextEncoder(FrozenEncoder):
-    """umT5 and its tokenizer."""
+    """The frozen umT5 text encoder with its tokenizer."""
 
     tokenizer_file: Path
 
@@ -29,7 +29,7 @@ class TextEncoder(FrozenEncoder):
 
     @property
     def identity(self) -> list[Any]:
-        """All that decides a caption's encoding, but for the caption."""
+        """The values, other than the caption, that decide an embedding. They go into its cache key."""
         return self._identity(self.storage.compute_dtype)
 
     @cached_property
@@ -47,13 +47,16 @@ class TextEncoder(FrozenEncoder):
 
     @torch.no_grad()
     def encode(self, caption: str) -> dict[str, Tensor]:
-        """Tokens x width. Padding is masked in the encoder and zeroed after it, so it is not computed at all."""
+        """Returns the caption's embedding under the key `text`: tokens x width, on the CPU, with no padding.
+
+        Wan masks padding in the encoder and zeroes it afterwards, so it need not be computed at all.
+        """
         ids = torch.tensor([self._tokenize(caption)], device=self.storage.device)
         return {"text": self.module(ids)[0].to("cpu", self.storage.dtype)}
 
 
 def _compute_in_fp32(encoder: Any) -> None:
-    """Each block is widened only while it runs, because the whole text encoder takes 23 GB in fp32."""
+    """Adds hooks that cast each block to fp32 only while it runs, because the entire encoder takes 23 GB in fp32."""
     dtype = encoder.token_embedding.weight.dtype
 
     def widen(block: nn.Module, *_: Any) -> None:

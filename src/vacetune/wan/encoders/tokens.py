@@ -1,4 +1,4 @@
-"""Captions as tokens."""
+"""Turning captions into token ids, and counting their tokens."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +13,11 @@ BYTES_IN_A_TOKEN = 4
 
 
 def load_tokenizer(file: Path) -> Callable[[str], list[int]]:
-    """Gives the ids of a caption as Wan cleans it, cut to the model's limit, with the closing token and no padding."""
+    """Returns a function that gives the token ids of a caption.
+
+    The caption is cleaned as Wan cleans it. The ids are cut to the model's limit, with the closing token and no
+    padding.
+    """
     from vacetune.wan.stock import HuggingfaceTokenizer, basic_clean, whitespace_clean
 
     if file.suffix == ".model":
@@ -26,7 +30,10 @@ def load_tokenizer(file: Path) -> Callable[[str], list[int]]:
 
 
 def token_counter(model: ModelConfig) -> Callable[[str], int]:
-    """Exact where the tokenizer is on the disk, and otherwise a guess from the caption's length."""
+    """Returns a function that counts a caption's tokens, without truncation.
+
+    It uses the tokenizer if its JSON file is on the disk, and otherwise estimates from the caption's length.
+    """
     files = ModelFolder(model, model.local_folder).files("tokenizer")
     if files and files[0].suffix == ".json" and files[0].exists():
         tokenizer = _read(files[0])

@@ -1,4 +1,4 @@
-"""How much memory Wan's VAE needs, and running it on overlapping tiles when a whole frame needs too much."""
+"""How much memory Wan's VAE needs, and running it on overlapping tiles when a full frame needs too much."""
 
 import itertools
 from collections.abc import Callable
@@ -28,20 +28,23 @@ class Tiling(NamedTuple):
     columns: int = 1
 
     def tile(self, size: Size) -> Size:
-        """The size of each tile, in pixels."""
+        """Returns the size of each tile of a frame of `size`, both in pixels."""
         return Size(*(LATENT_PIXELS * _spans(side, count)[0].stop for side, count in zip(size, self, strict=True)))
 
 
 def vae_bytes(direction: Direction, frames: int, size: Size, dtype: torch.dtype) -> float:
-    """The peak on the device for a video or tile of that size, with the VAE's weights."""
+    """Returns the estimated peak bytes on the device for a video or tile of that size, with the VAE's weights."""
     for_each_pixel = _FEATURE_VALUES[direction] + _VIDEO_COPIES[direction] * 3 * frames
     return (_WEIGHT_VALUES + for_each_pixel * size.height * size.width) * dtype.itemsize
 
 
-def tiling_that_fits(direction: Direction, frames: int, size: Size, dtype: torch.dtype, room: float) -> Tiling:
-    """The fewest tiles that fit in `room` bytes, or else the smallest that still have a middle between overlaps."""
+def tiling_that_fits(direction: Direction, frames: int, size: Size, dtype: torch.dtype, budget: float) -> Tiling:
+    """Returns the tiling with the fewest tiles whose peak fits in `budget` bytes.
+
+    If none fits, it returns the smallest tiles that still have a middle between their overlaps.
+    """
     tiling = Tiling()
-    while vae_bytes(direction, frames, tile := tiling.tile(size), dtype) > room:
+    while vae_bytes(direction, frames, tile := tiling.tile(size), dtype) > budget:
         if max(tile) <= 2.5 * OVERLAP * LATENT_PIXELS:
             break
         rows, columns = tiling
@@ -50,7 +53,10 @@ def tiling_that_fits(direction: Direction, frames: int, size: Size, dtype: torch
 
 
 def tiled(direction: Direction, run: Callable[[Tensor], Tensor], video: Tensor, tiling: Tiling) -> Tensor:
-    """`run` on each tile of a C x T x H x W video or latent on the host, with the overlaps cross-faded."""
+    """Applies `run` to each tile of a C x T x H x W video or latent, and returns the results joined, in fp32.
+
+    The overlaps are cross-faded. `video` and the results of `run` must be on the host.
+    """
     scale_in, scale_out = (LATENT_PIXELS, 1) if direction == "encode" else (1, LATENT_PIXELS)
     size = [side // scale_in for side in video.shape[2:]]
     spans = [_spans(LATENT_PIXELS * side, count) for side, count in zip(size, tiling, strict=True)]
@@ -68,7 +74,7 @@ def tiled(direction: Direction, run: Callable[[Tensor], Tensor], video: Tensor, 
 
 
 def _spans(pixels: int, count: int) -> list[range]:
-    """The latent positions of `count` equal tiles along a side. Neighbours share at least the overlap."""
+    """Returns the latent positions of `count` equal tiles along a side. Neighbours overlap by at least `OVERLAP`."""
     side = pixels // LATENT_PIXELS
     length = -(-(side + (count - 1) * OVERLAP) // count)
     starts = [place * (side - length) // max(1, count - 1) for place in range(count)]
@@ -76,7 +82,10 @@ def _spans(pixels: int, count: int) -> list[range]:
 
 
 def _fade(span: range, side: int, scale: int) -> Tensor:
-    """1 within a tile, and falling towards each edge at which it has a neighbour."""
+    """Returns a tile's blending weights along one side: 1 inside, and falling towards each edge with a neighbour.
+
+    `span` and `side` are in latent positions, and each position has `scale` weights.
+    """
     rising = (torch.arange(1, len(span) * scale + 1) / (OVERLAP * scale)).clamp(max=1)
-    whole = torch.ones_like(rising)
-    return (rising if span.start else whole) * (rising.flip(0) if span.stop < side else whole)
+    ones = torch.ones_like(rising)
+    return (rising if span.start else ones) * (rising.flip(0) if span.stop < side else ones)

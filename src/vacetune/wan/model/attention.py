@@ -21,7 +21,7 @@ _BACKENDS = {
     "math": SDPBackend.MATH,
 }
 _FLASH_IMPLEMENTATIONS = {"flash3": "FA3", "flash4": "FA4"}
-# FlashAttention 2's backward pass hands out the keys in stretches of this length.
+# FlashAttention 2's backward pass hands out the keys in tiles of this length.
 _KEYS_IN_A_TILE = 128
 # Below this many queries a launch costs more than an idle part of the GPU.
 _FEWEST_QUERIES_TO_SPLIT = 4096
@@ -30,25 +30,32 @@ _GOOD_FILL = 0.9
 
 @dataclass(frozen=True)
 class Kernels:
-    """Which kernel attends in each kind of pass. `auto` leaves the choice to torch."""
+    """The choice of attention kernel for each kind of pass. `auto` leaves the choice to torch."""
 
     training: Attention = "auto"
     inference: Attention = "auto"  # for passes without gradients
     # The GPU's streaming multiprocessors if training uses FlashAttention 2's deterministic backward pass, or else 0.
     multiprocessors: int = 0
-    has_faulty_cudnn: bool = False  # then `flash` trains in its place wherever `cudnn_may_fail_at`
+    has_faulty_cudnn: bool = False  # if so, `flash` trains in place of `cudnn` where `cudnn_may_fail_at` is true
 
     @property
     def current(self) -> Attention:
+        """The training kernel while gradients are enabled, and otherwise the inference kernel."""
         return self.training if torch.is_grad_enabled() else self.inference
 
     def for_keys(self, keys: int) -> Attention:
-        """The kernel of this pass for that many keys. Buckets and dropped references give a run several lengths."""
+        """Returns the kernel of this pass for that many keys.
+
+        The choice is made for each call, because buckets and dropped references give a run several lengths.
+        """
         is_unsafe = self.has_faulty_cudnn and torch.is_grad_enabled() and cudnn_may_fail_at(keys)
         return "flash" if self.current == "cudnn" and is_unsafe else self.current
 
     def activate(self) -> None:
-        """Put the right FlashAttention beneath torch's operator. That holds for the process, so each pass calls it."""
+        """Selects the version of FlashAttention that torch's operator runs for the current kernel.
+
+        The selection holds for the entire process, so each pass calls this.
+        """
         wanted = _FLASH_IMPLEMENTATIONS.get(self.current)
         if wanted == torch_attention.current_flash_attention_impl():
             return
@@ -61,12 +68,19 @@ class Kernels:
 
 
 def cudnn_may_fail_at(keys: int) -> bool:
-    """Before 9.26, cuDNN's backward pass on Hopper can give NaN for that many keys, if logits are very negative."""
+    """Returns whether that many keys can trigger a fault in cuDNN's backward pass.
+
+    Before 9.26, on Hopper, it can give NaN at these lengths if logits are very negative.
+    """
     return keys % 128 == 64
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, kernels: Kernels, bias: Tensor | None = None) -> Tensor:
-    """`q` and the result are B x queries x width, and `k` and `v` are B x keys x width."""
+    """Returns multi-head attention, B x queries x width.
+
+    `q` is B x queries x width, and `k` and `v` are B x keys x width. `bias` is added to the logits, and must broadcast
+    to B x heads x queries x keys.
+    """
     if not q.numel():
         # This rank got none of the heads or tokens, but its backward pass must still reach all three.
         return q + k.sum() + v.sum()
@@ -81,10 +95,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, kernels: Kernels, bias: 
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, kernel: Attention, bias: Tensor | None = None) -> Tensor:
-    """All are B x tokens x heads x head width."""
+    """Returns attention through `kernel`. `q`, `k`, `v` and the result are B x tokens x heads x head width."""
     q, k, v = (each.transpose(1, 2) for each in (q, k, v))
     if kernel == "cudnn" and bias is None and not torch.is_grad_enabled():
-        # Only cuDNN's backward pass is unrepeatable, but in deterministic mode torch's front door refuses both.
+        # Only cuDNN's backward pass is unrepeatable, but in deterministic mode torch's public function refuses both.
         return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, False)[0].transpose(1, 2)
     with nullcontext() if kernel == "auto" else sdpa_kernel(_BACKENDS[kernel]):
         return functional.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2)
@@ -95,6 +109,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, kernel: Attention, bias: Tensor 
 
 
 def _in_head_groups(q: Tensor, k: Tensor, v: Tensor, kernels: Kernels) -> Tensor:
+    """Returns one sample's attention, with one launch for each of the `head_groups`. Shapes are as in `_attention`."""
     sizes = head_groups(q.shape[2], k.shape[1], kernels.multiprocessors)
     if len(sizes) == 1:
         return _attention(q, k, v, kernels.training)
@@ -104,12 +119,12 @@ def _in_head_groups(q: Tensor, k: Tensor, v: Tensor, kernels: Kernels) -> Tensor
 
 @torch.compiler.assume_constant_result
 def head_groups(heads: int, keys: int, multiprocessors: int) -> tuple[int, ...]:
-    """The quickest way to cut the heads into groups whose sizes divide the multiprocessors."""
-    stretches = -(-keys // _KEYS_IN_A_TILE)
+    """Returns the sizes of the groups of heads that run quickest, among sizes that divide `multiprocessors`."""
+    tiles = -(-keys // _KEYS_IN_A_TILE)
 
     def cost(groups: tuple[int, ...]) -> int:
-        # A launch lasts as long as its busiest block, and about one stretch more to clear and sum its accumulators.
-        return sum(-(-stretches // (multiprocessors // size)) + 1 for size in groups)
+        # A launch lasts as long as its busiest block, and about one tile more to clear and sum its accumulators.
+        return sum(-(-tiles // (multiprocessors // size)) + 1 for size in groups)
 
     best: list[tuple[int, ...]] = [()]
     for count in range(1, heads + 1):
@@ -119,7 +134,10 @@ def head_groups(heads: int, keys: int, multiprocessors: int) -> tuple[int, ...]:
 
 
 def _in_query_chunks(q: Tensor, k: Tensor, v: Tensor, kernels: Kernels) -> Tensor:
-    """A caption has too few keys to share out, so its queries are cut into a batch that shares them."""
+    """Returns one sample's attention, with its queries cut into a batch of chunks that all attend to the same keys.
+
+    A caption has too few keys to spread over the multiprocessors. Shapes are as in `_attention`.
+    """
     chunks = query_chunks(q.shape[2], q.shape[1], kernels.multiprocessors)
     k, v = (each.expand(chunks, -1, -1, -1) for each in (k, v))
     return _attention(q.reshape(chunks, -1, *q.shape[2:]), k, v, kernels.training).reshape(q.shape)
@@ -127,7 +145,7 @@ def _in_query_chunks(q: Tensor, k: Tensor, v: Tensor, kernels: Kernels) -> Tenso
 
 @torch.compiler.assume_constant_result
 def query_chunks(heads: int, queries: int, multiprocessors: int) -> int:
-    """The fewest equal chunks of the queries that keep the GPU busy, or else those that come closest."""
+    """Returns the smallest number of equal query chunks that keeps the GPU busy, or else the one that comes closest."""
 
     def fill(chunks: int) -> float:
         pairs = chunks * heads

@@ -15,7 +15,7 @@ from vacetune.wan.model.caches import PassCache, once
 from vacetune.wan.model.operations import cast_like, layer_norm, linear, modulated_norm, rms_norm, rotate
 from vacetune.wan.model.sequence_parallel import TokenSplit
 
-# selective: compute the block again in the backward pass, all but its self-attention.
+# How much of a block is computed again in the backward pass. `selective` is all but its self-attention.
 Recompute = Literal["none", "selective", "full"]
 
 # Whether kept attention outputs are offloaded too will change in torch. Either way is right for us.
@@ -23,7 +23,10 @@ warnings.filterwarnings("ignore", "A saved_tensors_hooks context", FutureWarning
 
 
 class Block(nn.Module):
-    """Self-attention, cross-attention to the caption, and a feed-forward layer, each modulated by the timestep."""
+    """A transformer block: self-attention, cross-attention to the caption, and a feed-forward layer.
+
+    The timestep modulates the first and the last. `stock` is the DiffSynth block whose submodules it takes over.
+    """
 
     self_attn: Any
     cross_attn: Any
@@ -37,7 +40,7 @@ class Block(nn.Module):
         self.recompute: Recompute = "none"
         self.kernels = Kernels()
         self.compiled = False
-        self.fused = False  # whether training takes the forms that move fewer bytes, and round differently
+        self.fused = False  # whether training uses fused operations, which move fewer bytes but round differently
 
     def forward(
         self,
@@ -51,11 +54,17 @@ class Block(nn.Module):
         text_cache: PassCache | None = None,
         context_cache: PassCache | None = None,
     ) -> tuple[Tensor, ...]:
-        """The block's output, and for a VACE block also its hint to the base model. Each is B x tokens x width.
+        """Returns the block's output and, for a VACE block, its hint to the base model. Each is B x tokens x width.
 
-        Only the first VACE block gets `main`, the base model's own tokens. `text` is B x 512 x width, or shorter with a
-        `text_bias`. `time` is B x 6 x width, and `rope` is as `rotate` takes it. The tokens are this rank's of `split`.
-        Sampling gives the two caches, which keep what follows from the text or the context alone.
+        Args:
+            x: The residual stream, B x tokens x width. The tokens are this rank's shard of `split`.
+            main: The base model's own tokens. Only the first VACE block gets them.
+            text: The embedded caption, B x 512 x width, or shorter with a `text_bias`.
+            text_bias: Added to the cross-attention's logits, 1 x 1 x 1 x text tokens.
+            time: The timestep's modulation, B x 6 x width.
+            rope: The rotary embedding of the tokens, as `rotate` takes it.
+            text_cache: In sampling, keeps what is computed from the text alone.
+            context_cache: In sampling, keeps what is computed from the context alone.
         """
         if torch.is_grad_enabled():
             return (_compiled(_run) if self.compiled else _run)(self, x, main, text, text_bias, time, rope, split)
@@ -81,7 +90,7 @@ class Block(nn.Module):
         split: TokenSplit,
         keys_and_values: tuple[Tensor, Tensor] | None = None,
     ) -> tuple[Tensor, ...]:
-        """The arithmetic of `forward`. `keys_and_values` are those of the text, if they are already known."""
+        """Does the arithmetic of `forward`. `keys_and_values` are those of the text, if they are already known."""
         dtype = text.dtype  # of the matrix products; the residual stream `x` may be wider
         fused = self.fused and torch.is_grad_enabled()
         project = partial(linear, fused=True) if fused else linear
@@ -111,6 +120,7 @@ def _compute(block: Block, *inputs: Any) -> tuple[Tensor, ...]:
 
 
 def _keep_self_attention(context: Any, operation: Any, *inputs: Any, **options: Any) -> CheckpointPolicy:
+    """Returns the selective checkpointing policy for an operation: only self-attention's result is saved."""
     is_self_attention = "scaled_dot_product" in str(operation) and inputs[0].shape == inputs[1].shape
     return CheckpointPolicy.MUST_SAVE if is_self_attention else CheckpointPolicy.PREFER_RECOMPUTE
 
@@ -119,6 +129,7 @@ _SELECTIVE = partial(create_selective_checkpoint_contexts, _keep_self_attention)
 
 
 def _run(block: Block, *inputs: Any) -> tuple[Tensor, ...]:
+    """Runs the block for training, with the activation checkpointing that `block.recompute` names."""
     if block.recompute == "none":
         return block.compute(*inputs)
     if block.recompute == "full":

@@ -1,4 +1,4 @@
-"""What stays the same from one denoising step to the next."""
+"""Caches for the tensors that stay the same from one denoising step to the next."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -7,9 +7,9 @@ Value = TypeVar("Value")
 
 
 class PassCache:
-    """Tensors that follow from one caption or one context alone, each computed once.
+    """A cache of the tensors that depend on one caption or one context alone, so that each is computed once.
 
-    It is no dict or dataclass, because FSDP hands a module copies of those.
+    It is not a dict or a dataclass, because FSDP hands a module copies of those.
     """
 
     def __init__(self) -> None:
@@ -22,5 +22,5 @@ class PassCache:
 
 
 def once(caches: PassCache | None, key: Hashable, compute: Callable[[], Value]) -> Value:
-    """Training keeps no caches, because its weights change."""
+    """Returns `compute()`, cached under `key` if there is a cache. Training has none, because its weights change."""
     return compute() if caches is None else caches.get(key, compute)

@@ -21,13 +21,14 @@ from vacetune.wan.stock import precompute_freqs_cis_3d, sinusoidal_embedding_1d
 
 
 class Patches(nn.Module):
-    """A convolution whose stride is its kernel, as the matrix product that it is."""
+    """The patch embedding: a convolution whose stride equals its kernel, computed as a matrix product."""
 
     def __init__(self, convolution: nn.Conv3d) -> None:
         super().__init__()
         self.weight, self.bias = convolution.weight, convolution.bias
 
     def forward(self, video: Tensor, split: TokenSplit) -> Tensor:
+        """Returns B x this rank's tokens x width from B x C x T x H x W latents. A token is 2x2 latent positions."""
         patches = split.own(rearrange(video, "b c t (h y) (w x) -> b (t h w) (c y x)", y=2, x=2))
         assert self.bias is not None
         return functional.linear(patches, cast_like(self.weight, video).flatten(1), cast_like(self.bias, video))
@@ -45,6 +46,7 @@ class Linear(nn.Module):
 
 
 def _following_its_input(module: Any) -> Any:
+    """Replaces the module's `nn.Linear` children with `Linear`, in place, and returns the module."""
     for name, child in module.named_children():
         if isinstance(child, nn.Linear):
             module.add_module(name, Linear(child))
@@ -63,24 +65,25 @@ class Denoiser(nn.Module):
         self.blocks = nn.ModuleList(map(Block, dit.blocks))
         self.vace_patch_embedding = Patches(vace.vace_patch_embedding)
         self.vace_blocks = nn.ModuleList(map(Block, vace.vace_blocks))
-        self.vace_layers: dict[int, int] = vace.vace_layers_mapping
+        self.vace_layers: dict[int, int] = vace.vace_layers_mapping  # from a base block's index to its VACE block's
         self.width: int = dit.dim
         self.ffn_width: int = dit.blocks[0].ffn_dim
         self.head_width: int = dit.blocks[0].self_attn.head_dim
         self.time_width: int = dit.freq_dim
-        self.folds_text = False
-        self.sequence_group = Ranks()  # those that share each sample's tokens, and so must all call `forward`
+        self.folds_text = False  # whether two keys stand for all of a caption's padding; see `_embedded_text`
+        self.sequence_group = Ranks()  # the ranks that split each sample's tokens, and so must all call `forward`
         self.heads: int = dit.blocks[0].self_attn.num_heads
         self.offload = Offload(len(self.all_blocks), torch.device("cpu"))
         self.compute_dtype = self.residual_dtype = torch.float32
 
     @property
     def all_blocks(self) -> list[Block]:
+        """The base model's blocks, followed by the VACE branch's."""
         return [module for module in self.modules() if isinstance(module, Block)]
 
     @property
     def blocks_in_order(self) -> list[Block]:
-        """As the forward pass runs them. Each VACE block comes just before the block that takes its hint."""
+        """All blocks in the order in which they run. A VACE block comes just before the block that takes its hint."""
         blocks: list[Any] = []
         for index, block in enumerate(self.blocks):
             blocks += [self.vace_blocks[self.vace_layers[index]], block] if index in self.vace_layers else [block]
@@ -100,11 +103,16 @@ class Denoiser(nn.Module):
         text_cache: PassCache | None = None,
         context_cache: PassCache | None = None,
     ) -> Tensor:
-        """The predicted velocity, which is noise minus the clean latents, in the shape of `noisy`.
+        """Returns the predicted velocity, which is noise minus the clean latents, in the shape of `noisy`.
 
-        `noisy` is B x 16 x T x H x W and `context` is B x 96 x T x H x W. `text` is B x tokens x width. `timesteps` is
-        B values in (0, 1000], which stay fp32 because bf16 can tell only 294 of the 1,000 apart.
-        `control_scale` multiplies the hints. The two `PassCache` keep what follows from this text and this context.
+        Args:
+            noisy: The noisy latents, B x 16 x T x H x W. T includes the references.
+            timesteps: B values in (0, 1000], which stay fp32 because bf16 can tell only 294 of the 1,000 apart.
+            text: The captions' embeddings, B x tokens x width, with at most 512 tokens.
+            context: The VACE branch's input, B x 96 x T x H x W.
+            control_scale: Multiplies the hints.
+            text_cache: Keeps what is computed from `text` alone, for later passes with the same text.
+            context_cache: Keeps what is computed from `context` alone, likewise.
         """
         dtype, residual, (frames, rows, columns) = self.compute_dtype, self.residual_dtype, noisy.shape[2:]
         grid = frames, rows // 2, columns // 2
@@ -132,7 +140,7 @@ class Denoiser(nn.Module):
         return rearrange(patches, "b (t h w) (y x c) -> b c t (h y) (w x)", t=frames, h=grid[1], y=2, x=2)
 
     def _embedded_text(self, text: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The caption's keys for cross-attention, and a bias on them if its padding is folded.
+        """Returns the caption's tokens for cross-attention, and an attention bias if its padding is folded.
 
         Wan attends to all 512 tokens. The padding tokens are all alike, so two of them, with the logarithm of their
         count as a bias, give the same result.
@@ -150,7 +158,7 @@ class Denoiser(nn.Module):
 
 @lru_cache(maxsize=32)
 def _rope(head_width: int, grid: tuple[int, int, int], device: torch.device) -> Tensor:
-    """The rotation of each token of a frames x rows x columns grid, as `rotate` takes it."""
+    """Returns the rotary embedding of each token of a frames x rows x columns grid, as `rotate` takes it."""
     tables = precompute_freqs_cis_3d(head_width, end=max(grid))
     places = torch.cartesian_prod(*map(torch.arange, grid)).T
     turns = torch.cat([table[place] for table, place in zip(tables, places, strict=True)], dim=-1)

@@ -1,4 +1,4 @@
-"""An attention kernel against plain fp32 arithmetic."""
+"""Checking an attention kernel's results against plain fp32 arithmetic."""
 
 from collections.abc import Sequence
 
@@ -12,12 +12,18 @@ _QUERIES_AT_ONCE = 2048
 
 
 def tolerance(job: AttentionJob) -> float:
-    """A few times the rounding of the dtype; for fp32, of the TF32 products that a GPU may use."""
+    """Returns the largest `kernel_error` that is acceptable for the job's dtype.
+
+    It is a few times the dtype's rounding error or, for fp32, that of the TF32 products that a GPU may use.
+    """
     return 2e-3 if job.dtype == torch.float32 else 2e-2
 
 
 def kernel_error(job: AttentionJob, kernel: Attention, with_gradients: bool) -> float:
-    """The largest relative error in any head's output or gradients, attending to the video and to the caption."""
+    """Returns the kernel's largest relative L2 error in any head's output or gradients, or infinity for a NaN.
+
+    It covers both self-attention over the video and cross-attention to the caption.
+    """
     errors = []
     for keys in (job.tokens, TEXT_TOKENS):
         inputs = job.inputs(keys)
@@ -34,7 +40,10 @@ def kernel_error(job: AttentionJob, kernel: Attention, with_gradients: bool) -> 
 
 @torch.enable_grad()
 def _plain_attention(inputs: Sequence[Tensor]) -> list[Tensor]:
-    """One head's output, and the gradients of q, k and v if q is the output's gradient, as in `AttentionJob.run`."""
+    """Returns one head's output and the gradients of q, k and v, in fp32. Each input is tokens x head width.
+
+    As in `AttentionJob.run`, q also serves as the output's gradient.
+    """
     q, k, v = (each.float().detach().requires_grad_() for each in inputs)
     outputs = []
     for start in range(0, len(q), _QUERIES_AT_ONCE):

@@ -20,18 +20,18 @@ _cudnn_failures: dict[bool, str] = {}
 
 @dataclass(frozen=True)
 class AttentionJob:
-    """The attention that a denoiser will ask of a device."""
+    """A description of the attention that a denoiser will run on a device, by which kernels are chosen and tried."""
 
     device: torch.device
     dtype: torch.dtype
     heads: int
     head_width: int
-    tokens: int
-    has_text_bias: bool
+    tokens: int  # the length of the video's sequence
+    has_text_bias: bool  # whether cross-attention takes a bias, as it does when a caption's padding is folded
     deterministic: bool
 
     def candidates(self, with_gradients: bool) -> list[Attention]:
-        """The kernels that suit it, fastest first."""
+        """Returns the kernels that suit this job, fastest first."""
         if self.device.type != "cuda":
             return ["auto"]
         major = torch.cuda.get_device_capability(self.device)[0]
@@ -55,18 +55,22 @@ class AttentionJob:
         return is_hopper and (torch.backends.cudnn.version() or 0) < _FIRST_SOUND_CUDNN
 
     def kernels(self, training: Attention, inference: Attention) -> Kernels:
+        """Returns the `Kernels` for these two choices, with what they need to know of this device."""
         needs_splitting = self.device.type == "cuda" and self.deterministic and training == "flash"
         multiprocessors = torch.cuda.get_device_properties(self.device).multi_processor_count if needs_splitting else 0
         return Kernels(training, inference, multiprocessors, self.has_faulty_cudnn)
 
     def inputs(self, keys: int) -> list[torch.Tensor]:
-        """Seeded queries, keys and values of one sample."""
+        """Returns seeded random q, k and v of one sample: 1 x tokens x width for q, 1 x `keys` x width for k and v."""
         generator = torch.Generator(self.device).manual_seed(0)
         shapes = [(1, tokens, self.heads * self.head_width) for tokens in (self.tokens, keys, keys)]
         return [torch.randn(shape, generator=generator, dtype=self.dtype, device=self.device) for shape in shapes]
 
     def run(self, kernel: Attention, inputs: Sequence[torch.Tensor], with_gradients: bool) -> list[torch.Tensor]:
-        """The output, and then the gradients of the inputs if they are asked for."""
+        """Runs the kernel and returns its output, followed by the gradients of q, k and v if they are asked for.
+
+        q also serves as the output's gradient.
+        """
         kernels, (q, k, v) = self.kernels(kernel, kernel), (each.detach().requires_grad_() for each in inputs)
         with torch.set_grad_enabled(with_gradients):
             kernels.activate()
@@ -74,7 +78,7 @@ class AttentionJob:
             return [out.detach(), *(torch.autograd.grad(out, (q, k, v), q.detach()) if with_gradients else ())]
 
     def launch_failure(self, kernel: Attention, with_gradients: bool) -> str | None:
-        """Why the kernel can't attend to the video and to the caption, or None if it can."""
+        """Tries the kernel's self-attention and cross-attention, and returns why it can't run, or None if it can."""
         if self.device.type != "cuda":
             return "it needs a GPU" if kernel not in ("auto", "flash", "math") else None
         if self.dtype == torch.float32 and kernel not in ("auto", "efficient", "math"):
@@ -96,7 +100,13 @@ class AttentionJob:
 def choose_kernels(
     job: AttentionJob, asked: Attention, ranks: Ranks, trains: bool, earlier: Kernels | None = None
 ) -> Kernels:
-    """Collective. A kernel that the user asked for must work; one that we chose, or chose `earlier`, may give way."""
+    """Returns the fastest kernels that launch on every rank. Every rank must call it.
+
+    Args:
+        asked: The value of `trainer.attention`. Any kernel but `auto` must launch, or a `UserError` is raised.
+        trains: Whether a kernel with a backward pass is needed too.
+        earlier: An earlier choice. Under `auto` it is tried first, and gives way if it can't launch.
+    """
 
     def first_that_launches(with_gradients: bool, before: Attention | None) -> Attention:
         ours = list(dict.fromkeys([*([before] if before else []), *job.candidates(with_gradients)]))

@@ -1,4 +1,4 @@
-"""Choosing the least recomputation that fits a device."""
+"""Estimating the denoiser's memory, and choosing the least recomputation that fits a device."""
 
 import math
 from collections.abc import Iterator
@@ -19,10 +19,10 @@ from vacetune.wan.settings import TEXT_TOKENS, MemoryConfig
 from vacetune.wan.weights.storage import WeightStorage
 
 GB = 1e9
-# The share of the free memory that a plan may use. The rest is for the allocator's fragments and libraries' workspaces.
+# The fraction of the free memory that a plan may use. The rest is for fragmentation and libraries' workspaces.
 HEADROOM = 0.88
 
-# What a block saves for its backward pass, in streams, beside the FFN's inner tensors.
+# What a block saves for its backward pass, in streams (see `Footprint`), beside the FFN's inner tensors.
 _LAYER_NORM_STREAMS = 3  # the input of each
 _FROZEN_STREAMS = 9.2  # three RMS norms' inputs, q, k, v, the cross-attention's q, both outputs, and their statistics
 _UNFUSED_RMS_NORM_STREAMS = 3  # on a CPU, each of the three saves its input in fp32
@@ -31,19 +31,20 @@ _MODULATION_STREAMS = 5  # when they train: what the two scales and two gates mu
 _ATTENTION_OUTPUT_STREAMS = 1.05  # the output, and a log-sum for each head
 _SELF_ATTENTION_STREAMS = 4  # q, k, v and the output, which a sequence group holds by heads and not by tokens
 _GRADIENT_STREAMS = 4  # on their way through a block: of both residual streams, a hint, and the layer's own input
-_INFERENCE_STREAMS = 14  # both residual streams, a hint, two constants of the context, and what a block works on
+_INFERENCE_STREAMS = 14  # both residual streams, a hint, two cached context tensors, and what a block works on
 # A token is 4 latent positions. Two micro-batches hold 16 channels of target and of fp32 noise and 96 of context; the
 # loss adds a few fp32 copies of the 16, and RoPE 128 fp32 values.
 _BATCH_BYTES_FOR_A_TOKEN = 4096
 
 
 class Recomputation(NamedTuple):
-    """How many blocks are recomputed in each way. The rest keep all their activations."""
+    """A plan of how many blocks are recomputed in each way. The rest keep all their activations."""
 
     full: int
-    selective: int
+    selective: int  # recomputed except for their self-attention
 
     def modes(self, blocks: int) -> list[Recompute]:
+        """Returns the mode of each of `blocks` blocks: first the full ones, then the selective, then the rest."""
         modes: list[Recompute] = ["full"] * self.full
         modes += ["selective"] * self.selective
         return modes + ["none"] * (blocks - len(modes))
@@ -55,12 +56,15 @@ class Recomputation(NamedTuple):
 
 
 def tokens_of(shape: Shape) -> int:
-    """The transformer's sequence length: one token for 16x16 pixels of a latent frame."""
+    """Returns the transformer's sequence length: one token for 16x16 pixels of a latent frame or a reference."""
     return ((shape.frames + 3) // 4 + shape.references) * (shape.size.height // 16) * (shape.size.width // 16)
 
 
 def device_budget(device: torch.device, ranks_on_host: int) -> float:
-    """The bytes that a loaded denoiser and its steps may take, given that it is not loaded yet."""
+    """Returns the bytes that a denoiser and its steps may take. Call it before the denoiser is loaded.
+
+    On a CPU, the available memory is divided among the `ranks_on_host`.
+    """
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free = torch.cuda.mem_get_info(device)[0]
@@ -70,7 +74,10 @@ def device_budget(device: torch.device, ranks_on_host: int) -> float:
 
 
 def gpu_budget(device: torch.device) -> float:
-    """The bytes that sampling may take. It follows from the GPU alone, so that a restart makes the same choices."""
+    """Returns the bytes that sampling may take, or infinity on a CPU.
+
+    It follows from the GPU's total memory and not from what is free, so that a restart makes the same choices.
+    """
     return HEADROOM * torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else math.inf
 
 
@@ -85,19 +92,19 @@ class Footprint:
     storage: WeightStorage
     settings: MemoryConfig
     tokens: int  # in one micro-batch
-    shards: int = 1
+    shards: int = 1  # the ranks over which FSDP shards the frozen weights
     multiprocessors: int = 0  # as in `Kernels`
-    sequence_parallel: int = 1
+    sequence_parallel: int = 1  # the ranks of a sequence group
     state_copies: float = 2  # the optimizer's state and the average, in multiples of the trainable weights
     trainable_is_sharded: bool = False
 
     def bytes(self, plan: Recomputation) -> float:
-        """The peak with that much recomputation."""
+        """Returns the peak bytes under that plan of recomputation."""
         blocks, last = self.denoiser.all_blocks, self.denoiser.vace_blocks[-1]
         kept = sum(self._kept(block, mode) for block, mode in zip(blocks, plan.modes(len(blocks)), strict=True))
         # The block whose gradients are being worked out holds all its activations again, and its FFN's gradient.
         working = self._kept(last, "none") * any(plan) + self._hidden * self._stream
-        # FlashAttention 2 gives each multiprocessor an fp32 copy of one head's queries, in memory that nothing shares.
+        # FlashAttention 2 gives each multiprocessor an fp32 copy of one head's queries, in memory that nothing reuses.
         working += 4 * self.multiprocessors * self.tokens * self.denoiser.head_width
         working += (_GRADIENT_STREAMS + 2 * self.offloads_inputs) * self._residual_stream
         return self.resident_bytes + kept + working + self.tokens * _BATCH_BYTES_FOR_A_TOKEN
@@ -107,20 +114,23 @@ class Footprint:
         return bool(self.settings.offload_activations)
 
     def offloading_if_needed(self, budget: float) -> "Footprint":
-        """Where the user left it to us, blocks' inputs go to the host only if no recomputation alone fits a GPU."""
+        """Returns this footprint, with blocks' inputs offloaded if recomputation alone can't fit `budget` bytes.
+
+        It changes only on a GPU, with recomputation allowed, and where the user left `offload_activations` unset.
+        """
         may = self.settings.offload_activations is None and self.settings.recompute != "none"
         if may and self.storage.device.type == "cuda" and self.bytes(self.choose(budget)) > budget:
             return replace(self, settings=self.settings.replace(offload_activations=True))
         return self
 
     def choose(self, budget: float) -> Recomputation:
-        """The cheapest plan that fits, or else the smallest."""
+        """Returns the plan with the least recomputation that fits `budget` bytes, or else the one with the most."""
         plans = list(self._plans())
         return next((plan for plan in plans if self.bytes(plan) <= budget), plans[-1])
 
     @cached_property
     def resident_bytes(self) -> float:
-        """What stays on the device between steps: weights, the optimizer's state, and two blocks on their way."""
+        """The bytes that stay on the device between steps: weights, optimizer state, and two blocks in transit."""
         # A trainable weight also has a gradient, its state, and a passing copy for the update or all-reduce.
         total = (3 + self.state_copies) * self.trainable_bytes / (self.shards if self.trainable_is_sharded else 1)
         in_blocks = sum(self._frozen_bytes.values())
@@ -132,27 +142,29 @@ class Footprint:
 
     @property
     def sampling_bytes(self) -> float:
-        """What a frozen denoiser keeps on the device: its weights, and each block's keys and values of two prompts."""
+        """The bytes that a frozen denoiser keeps on the device: its weights, and two prompts' keys and values."""
         prompts = 4 * len(self.denoiser.all_blocks) * TEXT_TOKENS * self.denoiser.width
         return self.resident_bytes + prompts * self.storage.compute_dtype.itemsize
 
     @property
     def inference_bytes(self) -> float:
-        """What a pass without gradients adds to that."""
+        """The bytes that a pass without gradients adds to `sampling_bytes`."""
         return _INFERENCE_STREAMS * self._residual_stream + 2 * self._hidden * self._stream
 
     @cached_property
     def trainable_bytes(self) -> int:
+        """The bytes of one unsharded fp32 copy of the trainable weights."""
         return sum(4 * weight.numel() for weight in self.denoiser.parameters() if weight.requires_grad)
 
     @property
     def pinned_bytes(self) -> float:
-        """What the memory switches keep on the host."""
+        """The bytes of pinned host memory that streamed weights and offloaded inputs take."""
         weights = sum(sum(pinned_sizes(size)) for size in self._frozen_bytes.values()) * self.storage.stream_blocks
         inputs = len(self.denoiser.all_blocks) * sum(pinned_sizes(self._residual_stream))
         return weights + inputs * self.offloads_inputs
 
     def _plans(self) -> Iterator[Recomputation]:
+        """Yields the plans that the settings allow, from the least recomputation to the most."""
         blocks, mode = len(self.denoiser.all_blocks), self.settings.recompute
         if mode != "auto":
             yield Recomputation(blocks * (mode == "full"), blocks * (mode == "selective"))
@@ -162,7 +174,7 @@ class Footprint:
         yield from (Recomputation(full, blocks - full) for full in range(blocks + 1))
 
     def _kept(self, block: nn.Module, mode: Recompute) -> float:
-        """The bytes that a block holds from its forward pass until its backward pass."""
+        """Returns the bytes that a block holds from its forward pass until its backward pass."""
         if mode == "none":
             return self._saved_bytes[block]
         own_input = self._residual_stream * (not self.offloads_inputs)
@@ -170,6 +182,7 @@ class Footprint:
 
     @cached_property
     def _saved_bytes(self) -> dict[nn.Module, float]:
+        """The bytes that each block saves for its backward pass if it is not recomputed."""
         saved: dict[nn.Module, float] = {}
         for block in self.denoiser.all_blocks:
             trains_all, streams = block.modulation.requires_grad, _FROZEN_STREAMS + self._hidden
@@ -189,7 +202,7 @@ class Footprint:
 
     @cached_property
     def _frozen_bytes(self) -> dict[str, int]:
-        """By block."""
+        """The stored bytes of each block's frozen weights, by the block's name."""
         return {
             prefix: sum(self._stored_bytes(name, weight) for name, weight in block.named_parameters(prefix))
             for prefix, block in self.denoiser.named_modules()
@@ -207,7 +220,7 @@ class Footprint:
 
     @property
     def _hidden(self) -> float:
-        """The FFN's inner tensor, in streams."""
+        """The size of the FFN's inner tensor, in streams."""
         return self.denoiser.ffn_width / self.denoiser.width
 
     @property
@@ -216,11 +229,12 @@ class Footprint:
 
     @property
     def _stream(self) -> int:
+        """The bytes of one stream in the compute dtype."""
         return self._own_tokens * self.denoiser.width * self.storage.compute_dtype.itemsize
 
     @property
     def _head_stream(self) -> int:
-        """All tokens of the heads that the busiest rank of a sequence group attends with."""
+        """The bytes of one tensor of all tokens, for the heads of the busiest rank of a sequence group."""
         heads = -(-self.denoiser.heads // self.sequence_parallel)
         return self.tokens * heads * self.denoiser.head_width * self.storage.compute_dtype.itemsize
 

@@ -15,13 +15,16 @@ _ALIGNMENT = 256  # bytes; kernels assume that a tensor starts as the allocator 
 
 
 class CopyStream:
-    """Copies that run beside the computation. On a CPU they just run."""
+    """A CUDA stream for copies that overlap the computation. On a CPU, the copies run at once."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def copy(self, destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> torch.cuda.Event | None:
-        """Starts after the work that is already queued, which may still be using the same memory."""
+        """Queues a copy of each source to its destination, and returns an event for their end, or None on a CPU.
+
+        The copies start after the work that is already queued, which may still be using the same memory.
+        """
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
@@ -31,7 +34,7 @@ class CopyStream:
 
 
 def pinned_sizes(size: int) -> list[int]:
-    """Powers of two that hold `size` bytes with at most a sixteenth to spare.
+    """Returns chunk sizes, all powers of two, that together hold `size` bytes with at most a sixteenth to spare.
 
     torch rounds each pinned allocation up to a power of two, which would pin 52 GB for the 14B model's 34.
     """
@@ -41,7 +44,7 @@ def pinned_sizes(size: int) -> list[int]:
 
 
 class HostCopy:
-    """The bytes of a device storage, which live on the host and come back to `storage` when they are fetched."""
+    """A copy on the host of a device storage's bytes. `fetch` brings them back to the device, as `storage`."""
 
     def __init__(self, source: torch.UntypedStorage, downloads: CopyStream, uploads: CopyStream) -> None:
         self.storage = torch.UntypedStorage(0, device=source.device)
@@ -54,34 +57,39 @@ class HostCopy:
         self._copying = downloads.copy(self._chunks, self._pieces_of(source))
 
     def view(self, dtype: torch.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
-        """A tensor over the fetched bytes."""
+        """Returns a tensor over the fetched bytes. `offset` and `strides` count elements of `dtype`."""
         return torch.empty(0, dtype=dtype, device=self.storage.device).set_(self.storage, offset, shape, strides)
 
     def fetch(self) -> None:
-        """Start the copy to the device, unless the bytes are there or on their way."""
+        """Starts the copy to the device, unless the bytes are there or on their way."""
         if not self.storage.nbytes():
             self.evict()
             self.storage.resize_(self._size)
             self._copying = self._uploads.copy(self._pieces_of(self.storage), self._chunks)
 
     def wait(self) -> None:
-        """Hold the device's further work, and not the host, until the last copy has ended."""
+        """Makes the device's further work wait until the last copy has ended. The host does not wait."""
         if self._copying:
             self._copying.wait(torch.cuda.current_stream(self.storage.device))
         self._copying = None
 
     def evict(self) -> None:
+        """Frees the device's memory after any copy under way. The bytes stay on the host."""
         self.wait()
         self._source = None
         self.storage.resize_(0)
 
     def _pieces_of(self, storage: torch.UntypedStorage) -> Sequence[Tensor]:
-        whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-        return whole.split([len(chunk) for chunk in self._chunks])
+        """Returns uint8 views of `storage`, one for each chunk on the host."""
+        flat = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        return flat.split([len(chunk) for chunk in self._chunks])
 
 
 class Offload:
-    """Runs a denoiser's blocks, numbered in the order of the forward pass, and has each one's neighbour fetched."""
+    """A runner of a denoiser's blocks that prefetches the next block's offloaded tensors while one block computes.
+
+    A block's `position` is its index in the order of the forward pass.
+    """
 
     def __init__(self, blocks: int, device: torch.device) -> None:
         self.offloads_inputs = False
@@ -91,7 +99,7 @@ class Offload:
         self._before: list[HostCopy] = []  # what the backward pass needs after the block that is running
 
     def stream_weights(self, position: int, block: nn.Module) -> None:
-        """Move the frozen weights of a loaded block to the host."""
+        """Moves the frozen weights of a loaded block to the host, from which `run` fetches them."""
         frozen = {name: weight for name, weight in block.named_parameters() if not weight.requires_grad}
         if not frozen:
             return
@@ -112,7 +120,7 @@ class Offload:
         self._weights[position] = [copy]
 
     def run(self, position: int, block: nn.Module, x: Tensor, *others: Any) -> tuple[Tensor, ...]:
-        """Call the block on `x`, with its weights on the device now and again for its backward pass."""
+        """Calls the block on `x`, with its weights on the device now and again for its backward pass."""
         if not (self.offloads_inputs or any(self._weights)):
             return block(x, *others)
         has_backward = torch.is_grad_enabled() and any(each.requires_grad for each in (x, *block.parameters()))
@@ -139,6 +147,7 @@ class Offload:
         return outputs
 
     def _move_on(self, needed: list[HostCopy], following: list[HostCopy]) -> None:
+        """Waits for the `needed` copies to reach the device, prefetches the `following`, and evicts all others."""
         for copy in self._on_device:
             if copy not in needed and copy not in following:
                 copy.evict()
@@ -150,7 +159,10 @@ class Offload:
 
 
 def _saving_as(copy: HostCopy, x: Tensor) -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]:
-    """Autograd's pack and unpack hooks. Only views of `x` go through the host, and they keep their strides."""
+    """Returns autograd's pack and unpack hooks that save views of `x` in `copy`, with their strides.
+
+    Other tensors are saved as usual, and don't go through the host.
+    """
     address = x.untyped_storage().data_ptr()
 
     def pack(tensor: Tensor) -> Any:

@@ -12,14 +12,15 @@ from torch.nn import functional
 
 
 def cast_like(weight: Tensor, x: Tensor) -> Tensor:
-    """`weight` in the dtype of `x`."""
+    """Returns `weight` in the dtype of `x`."""
     return weight.to(x.dtype)
 
 
 def linear(layer: Any, x: Tensor, fused: bool = False) -> Tensor:
-    """An `nn.Linear`, or peft's LoRA layer around one. peft's own forward would copy every input to fp32.
+    """Applies an `nn.Linear`, or peft's LoRA layer around one, to the last dimension of `x`, in the dtype of `x`.
 
-    `fused` gives a LoRA layer a backward pass that moves fewer bytes.
+    peft's own forward is not used, because it would copy every input to fp32. `fused` gives a LoRA layer a backward
+    pass that moves fewer bytes.
     """
     base = getattr(layer, "base_layer", layer)
     weight = cast_like(base.weight, x)
@@ -34,13 +35,16 @@ def linear(layer: Any, x: Tensor, fused: bool = False) -> Tensor:
 
 
 def _lora(rows: Tensor, weight: Tensor, bias: Tensor, down: Tensor, up: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """The layer's output, and the narrow product between its two LoRA matrices."""
+    """Returns a LoRA layer's output, and the rows x rank activation between its two matrices."""
     out, narrow = functional.linear(rows, weight, bias), functional.linear(rows, down)
     return out.addmm_(narrow, up.T, alpha=scale), narrow
 
 
 class _FusedLora(torch.autograd.Function):
-    """Sums the input's two gradients within a matrix product, where autograd would write both and then add them."""
+    """A LoRA layer whose backward pass sums the input's two gradients within a matrix product.
+
+    Autograd would write both gradients and then add them.
+    """
 
     @staticmethod
     def forward(
@@ -60,7 +64,7 @@ class _FusedLora(torch.autograd.Function):
 
 
 def modulated_norm(norm: Any, x: Tensor, shift: Tensor, scale: Tensor, fused: bool = False) -> Tensor:
-    """A layer norm without weights, times `1 + scale`, plus `shift`. Those two are B x 1 x width.
+    """Returns the weightless layer norm of `x`, times `1 + scale`, plus `shift`. Those two are B x 1 x width.
 
     With `fused`, a single sample's modulation serves as the norm's own weight and bias, which saves a pass each way.
     """
@@ -79,7 +83,10 @@ def layer_norm(norm: Any, x: Tensor) -> Tensor:
 
 
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
-    """Rotary position embedding in fp32. `rope` is tokens x 1 x pairs x (cos, sin)."""
+    """Applies the rotary position embedding to `x`, B x tokens x width. It computes in fp32 and keeps the dtype.
+
+    `rope` is tokens x 1 x (head width / 2) x 2, and its last dimension holds the cosine and the sine.
+    """
     pairs = x.float().unflatten(-1, (x.shape[-1] // (2 * rope.shape[-2]), rope.shape[-2], 2))
     if torch.compiler.is_compiling():
         # The compiler can't fuse complex numbers; eager mode is quicker with them.

@@ -1,4 +1,4 @@
-"""From the tensor names in ComfyUI's, diffusers' and transformers' checkpoints to the published ones."""
+"""Translating the tensor names in ComfyUI's, diffusers' and transformers' checkpoints to the published ones."""
 
 import re
 from collections.abc import Callable
@@ -59,7 +59,10 @@ _RULES = {"denoiser": _DENOISER, "vae": _VAE, "text_encoder": _TEXT_ENCODER}
 
 
 def published_key(part: str, key: str) -> str:
-    """The published name of a tensor of the denoiser, vae or text_encoder. It is empty for what is no weight."""
+    """Returns the published name of the tensor `key`, or an empty string if it is not a weight.
+
+    `part` is denoiser, vae or text_encoder.
+    """
     for pattern, replacement in _RULES[part]:
         key = re.sub(pattern, replacement, key)
     return key

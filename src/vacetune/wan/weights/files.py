@@ -32,7 +32,7 @@ _INTEGERS = re.compile(r"[IU]\d+|torch\.u?int\d+")
 
 
 def layout_hash(shapes: Mapping[str, Sequence[int]]) -> str:
-    """The digest of tensor names and shapes by which DiffSynth recognises a checkpoint."""
+    """Returns the digest of tensor names and shapes by which DiffSynth recognises a checkpoint."""
     return md5(convert_keys_dict_to_single_str(shapes).encode(), usedforsecurity=False).hexdigest()
 
 
@@ -49,10 +49,10 @@ def reading(path: Path) -> Iterator[None]:
 
 
 class Weights(Mapping[str, Tensor]):
-    """The tensors of one part of a model, under their published names. None is made before it is asked for."""
+    """The tensors of one part of a model, under their published names. Each is read or made only when asked for."""
 
     shapes: dict[str, list[int]]
-    origin: str  # for messages
+    origin: str  # names their source in messages
     own_architectures: list[dict[str, Any]]  # registry entries from a model folder
 
     def __iter__(self) -> Iterator[str]:
@@ -67,7 +67,10 @@ class Weights(Mapping[str, Tensor]):
         return sum(map(math.prod, self.shapes.values()))
 
     def architecture(self, *names: str) -> tuple[str, dict[str, Any]]:
-        """The class and arguments of the model with one of these registry names that these tensors make up."""
+        """Returns the class path and arguments of the model that these tensors make up.
+
+        `names` are the acceptable model names in DiffSynth's registry. If none matches, it raises a `UserError`.
+        """
         known = [
             *MODEL_CONFIGS,
             *({**entry, "model_class": _CLASSES.get(entry["model_name"])} for entry in self.own_architectures),
@@ -92,12 +95,18 @@ class Weights(Mapping[str, Tensor]):
         )
 
     def empty_module(self, *names: str) -> Any:
-        """That model with no memory behind its parameters."""
+        """Returns the model that `architecture` finds, with no memory behind its parameters."""
         return empty_module(*self.architecture(*names))
 
 
 class WeightFiles(Weights):
-    """`part` is denoiser, vae or text_encoder. Where two files hold the same tensor, the later one's is taken."""
+    """The weights of one part of a model, read from safetensors or torch files. Quantised files are refused.
+
+    Args:
+        paths: The files. Where two hold the same tensor, the later one's is taken.
+        folder: Where to look for `architectures.json`. The default is the first file's folder.
+        part: One of denoiser, vae and text_encoder.
+    """
 
     def __init__(self, paths: Sequence[Path], folder: Path | None = None, part: str = "denoiser") -> None:
         self.paths, self.origin, self.shapes = list(paths), str(paths[0]), {}
@@ -114,6 +123,7 @@ class WeightFiles(Weights):
         return cls(folder.files(part), folder.root, part)
 
     def _list(self, path: Path, part: str) -> None:
+        """Records the published name, shape and location of each tensor in one file."""
         found: dict[str, tuple[list[int], str, tuple[Path, str] | Tensor]]
         if path.suffix.lower() in (".safetensors", ".sft"):
             with safe_open(path, "pt") as file:
@@ -146,9 +156,11 @@ class WeightFiles(Weights):
 
 
 def empty_module(class_path: str, arguments: Mapping[str, Any]) -> Any:
+    """Returns a frozen instance of that class in eval mode, with no memory behind its parameters."""
     with skip_model_initialization():
         return pkgutil.resolve_name(class_path)(**arguments).eval().requires_grad_(False)
 
 
 def load_weights(module: nn.Module, weights: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype) -> None:
+    """Replaces the module's parameters with `weights`, moved to `device` and cast to `dtype`."""
     module.load_state_dict({name: weights[name].to(device, dtype) for name in weights}, assign=True)

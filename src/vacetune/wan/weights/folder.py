@@ -31,21 +31,24 @@ _NUMBERED_SHARD = re.compile(r"(.*-)\d+(-of-(\d+)\.safetensors)")
 
 @dataclass(frozen=True)
 class ModelFolder:
-    """Where a model's files are. A part that has no path of its own in the config is taken from `root`."""
+    """The location of a model's files. A part that has no path of its own in the config is taken from `root`."""
 
     model: ModelConfig
     root: Path | None  # None when every part has a path of its own
 
     @classmethod
     def on_disk(cls, model: ModelConfig) -> "ModelFolder | None":
-        """The checked folder, or None if some part must come from the hub. Parts with a path are checked either way."""
+        """Returns the checked local folder, or None if some part must come from the hub.
+
+        Parts with a path of their own are checked either way.
+        """
         folder = cls(model, model.local_folder)
         folder.require_files()
         return folder if folder.root or not parts_to_download(model) else None
 
     @classmethod
     def from_hub(cls, model: ModelConfig, download: bool) -> "ModelFolder":
-        """The model in Hugging Face's cache. With `download`, what is missing there is fetched first."""
+        """Returns the model's folder in Hugging Face's cache. With `download`, what is missing is fetched first."""
         from huggingface_hub import snapshot_download
 
         assert model.repo is not None
@@ -66,16 +69,21 @@ class ModelFolder:
         return folder
 
     def of_expert(self, expert: ModelConfig) -> "ModelFolder":
+        """Returns the checked folder of one of the model's experts, under the same root."""
         folder = ModelFolder(expert, self.root)
         folder.require_files()
         return folder
 
     @property
     def is_published_layout(self) -> bool:
+        """Whether every part lies in `root`, laid out as Wan publishes it."""
         return not self.model.part_paths and not self._is_diffusers_layout
 
     def files(self, part: str) -> list[Path]:
-        """A part's files, whether they exist or not. A separate VACE module comes last among the denoiser's."""
+        """Returns the paths of a part's files, whether they exist or not.
+
+        `part` is denoiser, vae, text_encoder or tokenizer. A separate VACE module comes last among the denoiser's.
+        """
         own = self.model.part_paths
         if part in own:
             files = _tokenizer_files(own[part]) if part == "tokenizer" else _weight_files(own[part])
@@ -84,7 +92,7 @@ class ModelFolder:
         return files + (_weight_files(own["vace"]) if part == "denoiser" and "vace" in own else [])
 
     def require_files(self) -> None:
-        """Refuse the model if a file is missing, or is a Git LFS pointer or GGUF."""
+        """Raises a `UserError` if a file is missing, or is a Git LFS pointer or GGUF."""
         if self.root and not self.root.is_dir():
             one_file = " For a single file, use model.denoiser_path." if self.root.is_file() else ""
             raise UserError(f"model.path={self.root} is not a folder. Set it to a copy of {self._source}.{one_file}")
@@ -93,7 +101,7 @@ class ModelFolder:
             raise UserError("\n".join([*faults, advice]))
 
     def digests(self, memo: Memo) -> dict[str, str]:
-        """A digest of the files of the denoiser, of the VAE, and of the text encoder with its tokenizer."""
+        """Returns content digests of the `denoiser`, the `vae`, and the `text_encoder` with its tokenizer."""
         tokenizer = self.files("tokenizer")
         if not self.model.part_paths.get("tokenizer", Path()).is_file():
             tokenizer = [path for path in visible_entries(tokenizer[0].parent) if path.is_file()]
@@ -125,6 +133,7 @@ class ModelFolder:
         return [converted if converted.exists() else root / f"{stem}.pth"]
 
     def _faults(self, part: str) -> Iterator[str]:
+        """Yields a message for each of the part's files that is missing or unusable."""
         for path in self.files(part):
             if not path.is_file():
                 yield f"{path} is missing."
@@ -138,20 +147,23 @@ class ModelFolder:
 
 
 def parts_to_download(model: ModelConfig) -> list[str]:
+    """Returns the names of the parts that come from the hub, whether or not its cache already has them."""
     return [] if model.local_folder else [part for part in _HUB_PATTERNS if part not in model.part_paths]
 
 
 def _weight_files(path: Path) -> list[Path]:
-    """One file, all the shards of which it is one, or those in a folder."""
+    """Returns the weight files that `path` names: one file, all the shards of which it is one, or those in a folder."""
     return _shards(path, "*.safetensors") if path.is_dir() else _with_all_shards([path])
 
 
 def _shards(folder: Path, pattern: str) -> list[Path]:
+    """Returns the files that match `pattern`, or, if none does, the usual file's path, to be reported as missing."""
     found = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
     return _with_all_shards(found) if found else [folder / "diffusion_pytorch_model.safetensors"]
 
 
 def _with_all_shards(paths: list[Path]) -> list[Path]:
+    """Returns `paths` with every shard that the first one's name implies, as in `-00001-of-00007.safetensors`."""
     if not (numbered := _NUMBERED_SHARD.fullmatch(paths[0].name)):
         return paths
     count, digits = int(numbered[3]), len(numbered[3])
@@ -160,7 +172,10 @@ def _with_all_shards(paths: list[Path]) -> list[Path]:
 
 
 def _tokenizer_files(path: Path) -> list[Path]:
-    """`tokenizer.json` alone is enough. Without it, transformers needs the SentencePiece model and its config."""
+    """Returns the files of the tokenizer at `path`, which is a JSON file or a folder.
+
+    `tokenizer.json` alone is enough. Without it, transformers needs the SentencePiece model and its config.
+    """
     if path.suffix.lower() == ".json":
         return [path]
     if (path / "spiece.model").exists() and not (path / "tokenizer.json").exists():

@@ -23,7 +23,7 @@ PUBLISHED_WIDTHS = {1536: "vace_1_3b", 5120: "vace_14b"}
 
 
 def denoiser_files(folder: ModelFolder, model: ModelConfig) -> WeightFiles:
-    """Reads headers only, and refuses files that are not this model's."""
+    """Returns the weight files of the denoiser `model`. It reads only headers, and refuses another model's files."""
     files = WeightFiles.of(folder.of_expert(model), "denoiser")
     width = files.architecture("wan_video_vace")[1].get("dim", 1536)
     if width != model.width and width in PUBLISHED_WIDTHS:
@@ -34,6 +34,7 @@ def denoiser_files(folder: ModelFolder, model: ModelConfig) -> WeightFiles:
 
 
 def empty_denoiser(files: Weights) -> Denoiser:
+    """Returns a denoiser of the architecture of `files`, with no memory behind its parameters."""
     return Denoiser(files.empty_module("wan_video_dit"), files.empty_module("wan_video_vace"))
 
 
@@ -46,12 +47,20 @@ def load_for_training(
     initial: AdapterWeights | None = None,
     shard: Callable[[nn.Module], None] = lambda unit: None,
 ) -> Denoiser:
-    """Fill an empty denoiser. Each block is sharded as soon as it is filled, so the whole never sits on one device."""
+    """Adds the adapter to an empty denoiser, fills its weights in place, and returns it.
+
+    Args:
+        base: The base model's weights, by published name.
+        seed: Seeds the LoRA matrices that `initial` does not give.
+        initial: Learned weights to start from.
+        shard: Is called on each block and each other top-level module as soon as it is filled, so that a sharded
+            model never sits entirely on one device.
+    """
     initial = initial or AdapterWeights({})
     initial.require_fit({name: list(weight.shape) for name, weight in denoiser.named_parameters()})
     add_adapter(denoiser, adapter)
     if isinstance(adapter, Lora):
-        _require_room(initial, denoiser, adapter)
+        _require_lora_fits(initial, denoiser, adapter)
         _fill(denoiser, _lora_values(base, initial, adapter.rank / adapter.alpha, seed), storage, shard)
     else:
         _fill(denoiser, lambda name, shape: initial.merged(name, base[name]), storage, shard)
@@ -59,7 +68,7 @@ def load_for_training(
 
 
 def add_adapter(denoiser: Denoiser, adapter: AdapterConfig) -> Denoiser:
-    """Give an empty denoiser its trainable weights, still empty."""
+    """Gives an empty denoiser its trainable weights, still empty, and returns it."""
     if isinstance(adapter, Lora):
         _add_lora(denoiser, adapter.rank, adapter.alpha, list(adapter.targets))
     else:
@@ -71,7 +80,7 @@ def add_adapter(denoiser: Denoiser, adapter: AdapterConfig) -> Denoiser:
 def load_for_inference(
     files: Weights, storage: WeightStorage, adapter_weights: AdapterWeights | None, strength: float = 1.0
 ) -> Denoiser:
-    """A frozen denoiser with `strength` times the adapter applied, or the base model without one."""
+    """Returns a frozen denoiser with `strength` times the adapter applied, or the base model if there is none."""
     denoiser, adapter_weights = empty_denoiser(files), adapter_weights or AdapterWeights({})
     adapter_weights.require_fit(files.shapes)
     if adapter_weights.layers:
@@ -89,7 +98,8 @@ def _add_lora(denoiser: Denoiser, rank: int, alpha: float, targets: list[str]) -
     inject_adapter_in_model(config, branch, low_cpu_mem_usage=True)
 
 
-def _require_room(initial: AdapterWeights, denoiser: Denoiser, adapter: Lora) -> None:
+def _require_lora_fits(initial: AdapterWeights, denoiser: Denoiser, adapter: Lora) -> None:
+    """Raises a `UserError` unless `initial` is a LoRA that lies within the rank and targets of `adapter`."""
     if len(initial.tensors) > 2 * len(initial.layers):
         raise UserError(f"{initial.origin} holds whole weights, not a LoRA. Use adapter=full.")
     if initial.rank > adapter.rank:
@@ -106,12 +116,16 @@ def _require_room(initial: AdapterWeights, denoiser: Denoiser, adapter: Lora) ->
 def _lora_values(
     base: Mapping[str, Tensor], initial: AdapterWeights, up_scale: float, seed: int
 ) -> Callable[[str, torch.Size], Tensor]:
-    """Gives base weights as they are, and LoRA's from `initial` or else freshly drawn."""
+    """Returns a function that gives the starting value of a weight from its published name and shape.
+
+    Base weights come as they are. LoRA matrices are freshly initialised, and then overwritten as far as `initial` has
+    them, with its up matrices multiplied by `up_scale`.
+    """
 
     def value(name: str, shape: torch.Size) -> Tensor:
         if not name.endswith((DOWN, UP)):
             return base[name]
-        # peft's own start, but from a generator that depends only on the seed and the name.
+        # peft's own initialisation, but from a generator that depends only on the seed and the name.
         fresh, bound = torch.zeros(shape), shape[1] ** -0.5
         if name.endswith(DOWN):
             fresh.uniform_(-bound, bound, generator=torch.Generator().manual_seed(seed_for(seed, name)))
@@ -128,7 +142,7 @@ def _fill(
     storage: WeightStorage,
     shard: Callable[[nn.Module], None] = lambda unit: None,
 ) -> None:
-    """Give each empty parameter the tensor that `value` returns for its published name and shape."""
+    """Gives each empty parameter the tensor that `value` returns for its published name and shape."""
     units: list[tuple[str, nn.Module]] = [
         (name, unit) for name, unit in denoiser.named_modules() if isinstance(unit, Block)
     ]
@@ -147,6 +161,7 @@ def _fill(
 
 
 def _place(owner: Any, attribute: str, tensor: Tensor, trainable: bool, name: str, storage: WeightStorage) -> None:
+    """Sets `tensor` as a parameter of `owner` on the device: in fp32 if it trains, or else as `storage` says."""
     dtype = torch.float32 if trainable else storage.dtype_of(name, tensor.ndim)
     if dtype == torch.float8_e4m3fn:
         # A scale for each row: typical weights lie below fp8's smallest normal number.

@@ -15,7 +15,10 @@ _ENCODER_HASHES = {"vae": "ccc42284ea13e1ad04693284c7a09be6", "text_encoder": "9
 
 
 class RandomWeights(Weights):
-    """Made on `device`, the same each time, and scaled so that activations stay finite."""
+    """Random bf16 weights of the given shapes, scaled so that activations stay finite.
+
+    Each is made on `device` when it is asked for, with the same values each time.
+    """
 
     def __init__(
         self,
@@ -28,7 +31,10 @@ class RandomWeights(Weights):
 
     @classmethod
     def published(cls, part: str, width: int, device: torch.device) -> "RandomWeights":
-        """In the shapes of the published denoiser of that width, vae or text_encoder."""
+        """Returns random weights in the shapes of a published `part`: denoiser, vae or text_encoder.
+
+        `width` picks the denoiser's size, 1536 or 5120. The other parts ignore it.
+        """
         wanted = _DENOISER_HASHES[width] if part == "denoiser" else _ENCODER_HASHES[part]
         shapes: dict[str, Sequence[int]] = {}
         for entry in MODEL_CONFIGS:
