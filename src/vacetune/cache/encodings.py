@@ -1,4 +1,4 @@
-"""Recipes and captions as tensors: encoded ahead of their use, and then read from the store."""
+"""The cache of recipes' latents and captions' embeddings, which are encoded ahead of their use and then read back."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Encoder(Protocol):
 
 
 class EncodesText(Encoder, Protocol):
-    """Turns a caption into its embedding. `identity` is all else that decides the result."""
+    """An encoder that turns a caption into its embedding. `identity` is all else that decides the result."""
 
     @property
     def identity(self) -> list[Any]: ...
@@ -38,7 +38,7 @@ class EncodesText(Encoder, Protocol):
 
 
 class EncodesVideo(Encoder, Protocol):
-    """Turns plates into latents. `identity_at` is all else that decides the result at that shape."""
+    """An encoder that turns plates into latents. `identity_at` is all else that decides the result at that shape."""
 
     def identity_at(self, frames: int, size: Size) -> list[Any]: ...
 
@@ -58,7 +58,7 @@ class FillCounts:
 
 
 class EncodingCache:
-    """Gives the latents of recipes and the embeddings of captions, and encodes each only once.
+    """A cache that gives the latents of recipes and the embeddings of captions, and encodes each only once.
 
     Without `keeps_clips`, only captions are stored, and clips are encoded each time that they are asked for.
     An entry that is lost after its fill raises `CacheLost`, because an encoder may not fit beside the denoiser.
@@ -71,7 +71,11 @@ class EncodingCache:
         self._blanks: dict[str, Parts] = {}
 
     def fill(self, recipes: Iterable[Recipe], captions: Iterable[str], ranks: Ranks, workers: int) -> FillCounts:
-        """Encode what is missing, shared among the ranks, and free each encoder when its work is done."""
+        """Encodes and stores what is missing, and returns the counts of all ranks together. Every rank must call it.
+
+        The work is divided among the ranks, and each encoder is freed when its part is done. `workers` is the number of
+        threads that make plates ahead of the VAE.
+        """
         recipes = list(recipes) if self.keeps_clips else []
         texts = {self._text_key(caption): caption for caption in sorted(set(captions))}
         blanks = {self._blank_key(recipe): recipe for recipe in recipes if not recipe.has_mask}
@@ -83,8 +87,8 @@ class EncodingCache:
             keys = ranks.shard(list(items))
             missing = [
                 key
-                for key, whole in zip(keys, until_stopped(prefetch_map(self.store.has, keys, cores())), strict=True)
-                if not whole
+                for key, is_stored in zip(keys, until_stopped(prefetch_map(self.store.has, keys, cores())), strict=True)
+                if not is_stored
             ]
             if damaged := sum(self.store.path(key).exists() for key in missing):
                 warn(f"Damaged cache entries are encoded again: {damaged}.")
@@ -97,9 +101,9 @@ class EncodingCache:
             new_texts = encode_missing("Encoding captions", texts, lambda items: map(self.text.encode, items))
             self.text.release()
             encode_missing("Encoding blanks", blanks, lambda items: map(self._encode_blank, items))
-            render = self.dataset.__getitem__
+            make_plates = self.dataset.__getitem__
             new_clips = encode_missing(
-                "Encoding clips", clips, lambda items: map(self.video.encode, prefetch_map(render, items, workers))
+                "Encoding clips", clips, lambda items: map(self.video.encode, prefetch_map(make_plates, items, workers))
             )
             self.release_vae()
             return new_clips, new_texts
@@ -108,14 +112,14 @@ class EncodingCache:
         return FillCounts(len(clips), new_clips, len(texts), new_texts)
 
     def parts(self, recipe: Recipe) -> Parts:
-        """A recipe's latents, as `Latents` takes them."""
+        """Returns a recipe's latents, as the keyword arguments of `Latents`."""
         return self.when_encoded([recipe], lambda encoded: encoded[0])()
 
     def when_encoded(self, recipes: Sequence[Recipe], use: Callable[[list[Parts]], Item]) -> Callable[[], Item]:
-        """Read the recipes' latents and pass them to `use`. Returns a function that gives its result.
+        """Returns a function that gives the result of `use` on the recipes' latents.
 
         Any thread may call this, but only the one that runs the model may call the returned function. That is where
-        clips that are not kept go through the VAE, which must not share the device with a training step.
+        clips that are not kept go through the VAE, which must not run on the device during a training step.
         """
 
         def finish(encoded: Iterable[Parts]) -> Item:
@@ -128,16 +132,19 @@ class EncodingCache:
         return lambda: result
 
     def caption(self, caption: str) -> Tensor:
-        """Tokens x width."""
+        """Returns the stored embedding, tokens x width, of a caption that `fill` has encoded."""
         return self._stored(self._text_key(caption))["text"]
 
     def release_vae(self) -> None:
-        """Free the VAE's memory, unless every step needs it."""
+        """Frees the VAE's memory, unless clips are not kept and so every step needs it."""
         if self.keeps_clips:
             self.video.release()
 
     def _with_blank(self, recipe: Recipe, parts: Parts) -> Parts:
-        """A clip with no inpainting mask keeps nothing, so all such clips of one shape share their `kept` part."""
+        """Returns `parts`, with the encoding of a blank clip as `kept` if that part is missing.
+
+        A clip with no inpainting mask keeps nothing, so all such clips of one shape use the same `kept` part.
+        """
         if "kept" in parts:
             return parts
         key = self._blank_key(recipe)

@@ -1,4 +1,7 @@
-"""One safetensors file for each key. Files appear whole and never change, so jobs share a store with no lock."""
+"""A store on disk with one safetensors file for each key.
+
+Files appear atomically and never change, so several jobs can use one store with no lock.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +20,7 @@ Parts = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class TensorStore:
-    """Named tensors by key, each entry with a checksum."""
+    """A folder of entries by key. Each entry holds named tensors and their checksum."""
 
     folder: Path
 
@@ -30,7 +33,7 @@ class TensorStore:
             save_tensors(scratch, {**parts, "checksum": _checksum(key, parts)})
 
     def get(self, key: str) -> Parts | None:
-        """None if the entry is absent or damaged."""
+        """Returns the entry's tensors on the CPU, or None if it is absent or damaged."""
         try:
             parts = load(self.path(key).read_bytes())
             return parts if torch.equal(parts.pop("checksum"), _checksum(key, parts)) else None
@@ -38,6 +41,7 @@ class TensorStore:
             return None
 
     def has(self, key: str) -> bool:
+        """Returns whether the entry exists and is intact. The answer is remembered while its file is unchanged."""
         path = self.path(key)
         return path.exists() and Memo(self.folder).recall("whole", [path], lambda: self.get(key) is not None)
 
