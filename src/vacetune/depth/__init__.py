@@ -1,1 +1,1 @@
-"""Depth for footage that has only colours."""
+"""Estimating depth for footage that has only colours, and keeping it in the cache."""

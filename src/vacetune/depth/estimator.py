@@ -23,15 +23,22 @@ _LONGEST_SIDE = 640  # of the maps that are kept; the models see less than this
 
 @dataclass(frozen=True)
 class DepthEstimator:
-    """Gives inverse depth, in which near is large, whatever the model itself predicts."""
+    """A depth model that gives inverse depth, in which near is large, whatever the model itself predicts."""
 
     folder: Path
-    is_metric: bool
+    is_metric: bool  # whether the model predicts distances, and not relative inverse depth
     device: str
 
     @classmethod
     def at(cls, place: Path, output: str, device: str) -> "DepthEstimator":
-        """`place` and `output` are `data.depth_model` and `data.depth_model_output`."""
+        """Returns the estimator of the model at `place`, without loading its weights.
+
+        Args:
+            place: The value of `data.depth_model`.
+            output: The value of `data.depth_model_output`. With `auto`, the model's config says whether it is
+                metric.
+            device: The torch device on which the model will run.
+        """
         folder = local_copy(place, "data.depth_model", "model")
         for name in ("config.json", "preprocessor_config.json"):
             if not (folder / name).exists():
@@ -41,15 +48,20 @@ class DepthEstimator:
         return cls(folder, says_metric if output == "auto" else output == "metric", device)
 
     def digest(self, memo: Memo) -> str:
+        """Returns a digest of the model's files and of how its output is read."""
         files = [path for path in visible_entries(self.folder) if any(map(path.match, _FILES))]
         return digest([self.is_metric, [(path.name, memo.file_digest(path)) for path in files]])
 
     def inverse_depths(self, frames: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Each H x W x 3 frame with its float32 map. A large frame's map is smaller than it."""
+        """Yields each H x W x 3 uint8 frame with its float32 map of inverse depth.
+
+        A map has its frame's size, scaled down if needed to at most 640 pixels on the longer side.
+        """
         for frame in frames:
             yield frame, self._inverse_depth(frame)
 
     def release(self) -> None:
+        """Frees the model's memory. The next use loads it again."""
         import torch
 
         vars(self).pop("_loaded", None)
@@ -75,6 +87,7 @@ class DepthEstimator:
 
     @cached_property
     def _loaded(self) -> tuple[Any, Any]:
+        """The image processor and the model, loaded on first use."""
         import torch
         import transformers
 

@@ -5,13 +5,15 @@ from collections.abc import Iterable, Iterator
 import cv2
 import numpy as np
 
-_STILL_LEVELS = 8  # a pixel whose colour changes by much less than this is taken not to have moved
-_MEMORY = 0.7  # the share of the last frame's depth that such a pixel keeps
+_STILL_LEVELS = 8  # a pixel whose colour changes by far fewer 8-bit levels is taken not to have moved
+_MEMORY = 0.7  # the fraction of the last frame's depth that such a pixel keeps
 _MOVED_WEIGHT = 0.01  # so that a frame in which all has moved can still be aligned
 
 
 def steadied(estimates: Iterable[tuple[np.ndarray, np.ndarray]], is_metric: bool) -> Iterator[np.ndarray]:
-    """From frames with their inverse depth. Where the picture holds still, so does the depth.
+    """Yields each frame's inverse depth, blended with the previous frame's wherever the picture holds still.
+
+    `estimates` are pairs of an H x W x 3 uint8 frame and its map, which may be smaller.
 
     A relative model picks a new scale and shift for each frame, so each map is first fitted to the one before.
     """
@@ -28,11 +30,15 @@ def steadied(estimates: Iterable[tuple[np.ndarray, np.ndarray]], is_metric: bool
 
 
 def _fitted(depth: np.ndarray, wanted: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """By mean and spread. Least squares would shrink the depth a little at every frame."""
+    """Returns `depth`, scaled and shifted to the weighted mean and standard deviation of `wanted`.
+
+    A least-squares fit would shrink the depth a little at every frame.
+    """
     (mean, spread), (wanted_mean, wanted_spread) = (_moments(each, weights) for each in (depth, wanted))
     return (depth - mean) * (wanted_spread / spread if spread and wanted_spread else 1) + wanted_mean
 
 
 def _moments(values: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+    """Returns the weighted mean and standard deviation."""
     mean = np.average(values.astype(float), weights=weights)
     return float(mean), float(np.sqrt(np.average(np.square(values - mean), weights=weights)))
