@@ -1,1 +1,1 @@
-"""What a run will need, measured on random weights of the real size."""
+"""The time, memory and disk that a run or a render will need, measured on random weights of the real size."""

@@ -18,15 +18,18 @@ from vacetune.wan.weights.loading import empty_denoiser
 
 @dataclass(frozen=True)
 class Alternative:
-    """Another setting, and the time that it would save."""
+    """A setting other than the config's, and the time that it would save."""
 
-    overrides: str
+    overrides: str  # as they are typed on the command line
     seconds_saved: float | None  # for one sample's pass; negative if it is slower, and None if it can't run
     failure: str | None = None
 
 
 def other_kernels(layout: Layout) -> Iterator[Alternative]:
-    """Each other kernel that suits the GPU, with determinism as it is set and then without."""
+    """Times each other attention kernel that suits the GPU, and yields what it would save.
+
+    The kernels are tried with determinism as it is set, and then without.
+    """
     job, blocks = layout.attention_job, len(layout.footprint.denoiser.all_blocks)
 
     def seconds(job: AttentionJob, kernel: Attention) -> float:
@@ -52,16 +55,16 @@ def other_kernels(layout: Layout) -> Iterator[Alternative]:
 
 
 def other_compile_setting(layout: Layout, weights: Weights, is_compiled: bool) -> Alternative:
-    """Timed on one block, which the model repeats."""
+    """Returns what the opposite value of `trainer.compile` would save, timed on one block, which the model repeats."""
     job, denoiser = layout.attention_job, empty_denoiser(weights)
     block = denoiser.blocks[0]
     assert isinstance(block, Block)
     load_weights(block, {name: weights[f"blocks.0.{name}"] for name in block.state_dict()}, job.device, job.dtype)
     block.kernels, block.recompute = layout.kernels, layout.recomputation.modes(len(denoiser.all_blocks))[0]
-    sharing = layout.footprint.sequence_parallel
+    group_size = layout.footprint.sequence_parallel
     x, text, _ = replace(job, heads=denoiser.heads).inputs(TEXT_TOKENS)
-    # Without its peers, a rank attends within its own stretch. Compiling doesn't change the time of that part.
-    x = x[:, : -(-job.tokens // sharing)].clone()
+    # Without its peers, a rank attends within its own shard. Compiling doesn't change the time of that part.
+    x = x[:, : -(-job.tokens // group_size)].clone()
     time, rope = x.new_zeros(1, 6, denoiser.width), torch.ones(x.shape[1], 1, job.head_width // 2, 2, device=job.device)
 
     def seconds(compiled: bool) -> float:

@@ -19,17 +19,17 @@ _DOWNLOAD_BYTES_FOR_A_WEIGHT = {"denoiser": 4, "vae": 4, "text_encoder": 2}
 
 
 class DiskNeed(NamedTuple):
-    """One thing that a run will write."""
+    """The disk space that one kind of a run's output will take."""
 
-    what: str
-    setting: str  # that moves it elsewhere
+    what: str  # its name in messages
+    setting: str  # the config key or environment variable that moves it elsewhere
     folder: Path
     size: float  # in bytes
     present: float = 0  # bytes in the folder that may already be part of it
 
 
 def shortfalls(needs: Sequence[DiskNeed]) -> Iterator[str]:
-    """A line for each filesystem that is too full for all that will go on it."""
+    """Yields a message for each filesystem that has too little free space for all that will go on it."""
     by_filesystem = defaultdict(list)
     for need in needs:
         existing = next(folder for folder in (need.folder, *need.folder.parents) if folder.exists())
@@ -45,7 +45,7 @@ def shortfalls(needs: Sequence[DiskNeed]) -> Iterator[str]:
 
 
 def download_need(downloads: Mapping[str, Weights]) -> DiskNeed:
-    """What those parts of a model take in the hub's cache."""
+    """Returns the most space that those parts of a model take in the hub's cache. `downloads` is keyed by part."""
     size = sum(_DOWNLOAD_BYTES_FOR_A_WEIGHT[part] * weights.count for part, weights in downloads.items())
     return DiskNeed("weights", "HF_HOME", Path(HF_HUB_CACHE), size)
 
@@ -53,7 +53,10 @@ def download_need(downloads: Mapping[str, Weights]) -> DiskNeed:
 def disk_needs(
     config: RunConfig, run_dir: Path, downloads: Mapping[str, Weights], recipes: Sequence[Recipe], footprint: Footprint
 ) -> list[DiskNeed]:
-    """`downloads` are the parts of the model that are not on the disk yet, and `recipes` those that will be cached."""
+    """Returns the space that a training run needs for downloaded weights, for its cache and for its checkpoints.
+
+    `downloads` are the parts of the model that are not on the disk yet, and `recipes` those that will be cached.
+    """
     cache = sum(entry_bytes(recipe, footprint.storage.dtype.itemsize) for recipe in recipes)
     cached = sum(path.stat().st_size for path in config.cache.dir.glob("entries/*/*.safetensors"))
     # A new checkpoint is written before an old one goes.

@@ -1,4 +1,4 @@
-"""From the seconds that single pieces of work took to the hours of a whole run."""
+"""Estimating the duration of a run's steps and validations from the timings of single pieces of work."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,14 +7,23 @@ from vacetune.evaluation.cases import ValidationCase
 
 
 def step_seconds(config: RunConfig, seconds: Mapping[str, float], own_samples: int, mean_cost: float) -> float:
-    """`seconds` is as in the report. `mean_cost` is an average sample's share of the micro-batch that was timed."""
+    """Returns the estimated seconds of one training step.
+
+    Args:
+        seconds: The time of each piece of work, as in `Report.seconds`.
+        own_samples: The number of samples that one rank works on in a step.
+        mean_cost: The cost of an average sample, as a fraction of that of the micro-batch that was timed.
+    """
     return own_samples * (mean_cost * seconds["training pass"] + _encoding_at_each_use(config, seconds))
 
 
 def validation_seconds(
     config: RunConfig, seconds: Mapping[str, float], cases: Sequence[ValidationCase], replicas: int, mean_cost: float
 ) -> float:
-    """Of all the run's validations together."""
+    """Returns the estimated seconds of all the run's validations together.
+
+    The cases are divided among `replicas` sequence groups. `seconds` and `mean_cost` are as in `step_seconds`.
+    """
     validation, last_step = config.validation, config.trainer.steps
 
     def on_each_rank(count: int) -> int:
@@ -31,4 +40,5 @@ def validation_seconds(
 
 
 def _encoding_at_each_use(config: RunConfig, seconds: Mapping[str, float]) -> float:
+    """Returns the seconds of encoding that each use of a clip costs, which is 0 with the cache enabled."""
     return 0 if config.cache.enabled else seconds["encoding a clip"]

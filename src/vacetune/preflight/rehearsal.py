@@ -1,4 +1,4 @@
-"""A few steps, a clip's encoding and a validation pass, as the run would take them."""
+"""Timing a few training steps, a clip's encoding and decoding, and a validation pass, as the run would do them."""
 
 from dataclasses import dataclass
 
@@ -22,14 +22,14 @@ _MOST_STEPS, _SECONDS_FOR_MORE_STEPS = 4, 30
 
 @dataclass(frozen=True)
 class Steps:
-    """What the timed steps showed."""
+    """The result of timing a few training steps."""
 
     seconds: float  # of one micro-batch and the update
-    repeat_exactly: bool
+    repeat_exactly: bool  # whether every step gave the same gradient checksums, on every rank
 
 
 def random_batch(denoiser: Denoiser, shape: Shape, seed: int, samples: int = 1) -> Batch:
-    """A micro-batch of random latents and text, on the host."""
+    """Returns a micro-batch on the host: `samples` copies of one sample of random latents and text."""
     generator = torch.Generator().manual_seed(seed)
 
     def latents(frames: int) -> Tensor:
@@ -42,7 +42,11 @@ def random_batch(denoiser: Denoiser, shape: Shape, seed: int, samples: int = 1) 
 
 
 def time_steps(state: TrainState, batch: Batch) -> Steps:
-    """Collective. Each step starts from the same weights, so it must give the gradients of the first."""
+    """Times two to four training steps on `batch`, and checks that they repeat exactly. Every rank must call it.
+
+    Each step starts from the same weights, so it must give the gradients of the first. The time is that of the quickest
+    step after the first, on its slowest rank.
+    """
     checksums: list[Tensor] = []
     # On the host, so that the peak is the run's. A rate of 0 would not do: some optimizers refuse or ignore it.
     own_weights = [_local(weight.detach()) for weight in state.trainable.values()]
@@ -64,17 +68,18 @@ def time_steps(state: TrainState, batch: Batch) -> Steps:
 
 
 def _local(tensor: Tensor) -> Tensor:
-    """This rank's shard, if it is sharded."""
+    """Returns this rank's shard of a sharded tensor, and any other tensor as it is."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 @torch.no_grad()
 def time_validation_pass(denoiser: Denoiser, batch: Batch, device: torch.device) -> float:
+    """Returns the seconds of one pass over `batch` without gradients."""
     return seconds_of(lambda: squared_errors(denoiser, batch.to(device)), device)
 
 
 def time_encoding(vae: VideoEncoder, shape: Shape, masked: bool) -> float:
-    """Of one clip variant: its target, control and references, and what its mask keeps."""
+    """Returns the seconds to encode one clip variant: its target, control, references and, if `masked`, kept pixels."""
     video = np.random.default_rng(0).integers(256, size=(shape.frames, *shape.size, 3), dtype=np.uint8)
     plates = Plates(
         video, video, (video[0],) * shape.references, None, video[..., 0] if masked else None, "", len(video)
@@ -84,5 +89,6 @@ def time_encoding(vae: VideoEncoder, shape: Shape, masked: bool) -> float:
 
 
 def time_decoding(vae: VideoEncoder, batch: Batch, shape: Shape) -> float:
+    """Returns the seconds to decode the batch's first sample, without its references."""
     vae.decode(batch.clean[0, :, :1])  # loads the weights
     return seconds_of(lambda: vae.decode(batch.clean[0, :, shape.references :]), vae.storage.device)

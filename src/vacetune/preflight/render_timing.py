@@ -40,13 +40,13 @@ class DeviceTimes:
 class HostCost(NamedTuple):
     """What one window costs the host."""
 
-    reading: float  # seconds
-    writing: float
+    reading: float  # seconds to read the footage and make the plates
+    writing: float  # seconds to finish the frames and write them
     size: float  # bytes that are written
 
 
 def time_device(renderer: Renderer, shape: Shape) -> DeviceTimes:
-    """Collective within a sequence group."""
+    """Times the device's work on one window of random pixels. Every rank of a sequence group must call it."""
     vae, device = renderer.vae, renderer.vae.storage.device
     video = np.random.default_rng(0).integers(256, size=(shape.frames, *shape.size, 3), dtype=np.uint8)
     plates = with_given_frames(Plates(None, video, (), None, None, "", shape.frames), video[:1])
@@ -71,7 +71,9 @@ def time_device(renderer: Renderer, shape: Shape) -> DeviceTimes:
 
 
 def time_host(video: Video, renderer: Renderer, destination: Destination, scratch: Path) -> HostCost:
-    """Read the video's first windows, and write the source's own frames as if the model had made them.
+    """Returns the host's mean cost for one window, measured on the video's first windows.
+
+    It reads them, and writes the source's own frames as if the model had made them.
 
     `destination` must lie in `scratch`.
     """

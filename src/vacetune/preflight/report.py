@@ -1,4 +1,4 @@
-"""`preflight.json`, and what is said of it."""
+"""The contents of `preflight.json`, and their summary on the console."""
 
 from datetime import timedelta
 from typing import Any
@@ -9,30 +9,33 @@ from vacetune import console
 from vacetune.wan.model.memory import GB
 
 PREFLIGHT_VERSION = 1
-WORTH_SUGGESTING = 1.03
+WORTH_SUGGESTING = 1.03  # the relative speed above which an alternative is suggested
 
 
 class Speedup(BaseModel):
     """How fast a step would be with other overrides."""
 
     overrides: str
-    speed: float | None  # of a step, against the config's; None if it can't run
+    speed: float | None  # of a step, as a multiple of the config's; None if it can't run
     failure: str | None = None
 
 
 class Report(BaseModel):
-    """A figure is None if a failure came before its turn."""
+    """The findings of a preflight, as `preflight.json` stores them.
+
+    A figure is None if it does not apply, or if a failure came before it was measured.
+    """
 
     format_version: int = PREFLIGHT_VERSION
     failures: list[str] = []
     step_seconds: float | None = None
     hours: float | None = None
     windows: int | None = None  # of all the videos of a render
-    gpu_hours: float | None = None  # its hours times the ranks
+    gpu_hours: float | None = None  # a render's hours times the number of ranks
     peak_memory_gb: float | None = None  # on one rank's device
     disk_gb: float | None = None
     timed_on: str | None = None  # the shape of the timed samples
-    scaled: bool = False  # that was smaller than the run's, so the times are scaled up and the memory is an estimate
+    scaled: bool = False  # `timed_on` is below the run's shape, so times are scaled up and memory is an estimate
     seconds: dict[str, float] = {}  # of single pieces of work
     hours_by_phase: dict[str, float] = {}
     disk_gb_by_use: dict[str, float] = {}
@@ -40,13 +43,14 @@ class Report(BaseModel):
     exchanged_bytes_by_use: dict[str, int] = {}
     pinned_host_gb: float | None = None
     layout: dict[str, Any] = {}
-    kernel_errors: dict[str, float | None] = {}  # relative to plain fp32; None is not finite
-    step_repeats: bool | None = None
+    kernel_errors: dict[str, float | None] = {}  # relative to plain fp32; None if the error is not finite
+    step_repeats: bool | None = None  # whether a repeated step gave the same gradients
     alternatives: list[Speedup] = []
     environment: dict[str, Any] = {}
     config: dict[str, Any] = {}
 
     def describe(self) -> None:
+        """Prints the figures, any faster settings, the failures, and whether the run can start."""
         rows = []
         if self.step_seconds is not None and self.hours is not None:
             phases = ", ".join(f"{name} {duration(hours)}" for name, hours in self.hours_by_phase.items())
@@ -85,4 +89,5 @@ class Report(BaseModel):
 
 
 def duration(hours: float) -> str:
+    """Formats `hours` as H:MM:SS below one hour, and otherwise as in `2.5 h`."""
     return str(timedelta(seconds=round(3600 * hours))) if hours < 1 else f"{hours:.1f} h"

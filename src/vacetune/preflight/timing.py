@@ -12,7 +12,7 @@ from vacetune.wan.settings import TEXT_TOKENS
 
 
 def seconds_of(work: Callable[[], object], device: torch.device) -> float:
-    """The time that `work` takes, with the device idle before and after."""
+    """Returns the seconds that `work` takes, with the device idle before and after."""
 
     def now() -> float:
         if device.type == "cuda":
@@ -25,26 +25,29 @@ def seconds_of(work: Callable[[], object], device: torch.device) -> float:
 
 
 def warm_seconds_of(work: Callable[[], object], device: torch.device) -> float:
-    """The better of two runs, after one that warms up."""
+    """Returns the seconds of the quicker of two runs of `work`, after one that warms up."""
     return min([seconds_of(work, device) for _ in range(3)][1:])
 
 
 def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """The FLOP/s that a large matrix product reaches."""
+    """Measures and returns the FLOP/s that a large matrix product reaches."""
     side = 8192 if device.type == "cuda" else 2048
     one, other = torch.randn(2, side, side, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     return 2 * side**3 / warm_seconds_of(lambda: torch.nn.functional.linear(one, other), device)
 
 
 def forward_flops(denoiser: Denoiser, shape: Shape) -> float:
-    """Of the blocks' matrix products and attention, for one sample."""
+    """Returns the FLOPs of the blocks' matrix products and attention in one sample's forward pass."""
     tokens, width = tokens_of(shape), denoiser.width
     products = 2 * tokens * width * (6 * width + 2 * denoiser.ffn_width)
     return len(denoiser.all_blocks) * (products + 4 * tokens * (tokens + TEXT_TOKENS) * width)
 
 
 def shape_within(flops: float, denoiser: Denoiser, shape: Shape) -> Shape:
-    """`shape`, or a shorter and then smaller one whose forward pass takes no more than `flops`."""
+    """Returns `shape`, cut down until its forward pass takes no more than `flops`.
+
+    Frames go first, down to 5, and then the size, until no side is above 64 pixels. That shape may still take more.
+    """
     while forward_flops(denoiser, shape) > flops and (shape.frames > 5 or max(shape.size) > 64):
         if shape.frames > 5:
             shape = shape._replace(frames=shape.frames - 4)

@@ -10,10 +10,13 @@ _PREDICTED_BYTES_FOR_A_TOKEN = 256
 
 
 def exchanged_bytes(layout: Layout, world_size: int, passes: int) -> dict[str, int]:
-    """What the first rank sends in a step of that many micro-batches of the largest clips, by what it is for."""
-    others = (world_size - 1) / world_size  # the share of a tensor that a ring sends to gather or to reduce it
+    """Returns the bytes that the first rank sends in one step, for the `sequence`, `weights` and `gradients`.
+
+    The step has `passes` micro-batches of the largest clips.
+    """
+    others = (world_size - 1) / world_size  # the fraction of a tensor that a ring sends to gather or to reduce it
     footprint = layout.footprint
-    # FSDP reduces sharded gradients after each pass. Whole ones are reduced and gathered again, once.
+    # FSDP reduces sharded gradients after each pass. Unsharded ones are reduced and gathered again, once.
     reductions = passes if footprint.trainable_is_sharded else 2
     return {
         "sequence": passes * _of_attention(layout),
@@ -23,6 +26,7 @@ def exchanged_bytes(layout: Layout, world_size: int, passes: int) -> dict[str, i
 
 
 def _of_attention(layout: Layout) -> int:
+    """Returns the bytes that the first rank sends to its sequence group for one micro-batch, forward and backward."""
     footprint, denoiser = layout.footprint, layout.footprint.denoiser
     tokens, heads = (shares(count, footprint.sequence_parallel) for count in (footprint.tokens, denoiser.heads))
     there, back = tokens[0] * sum(heads[1:]), sum(tokens[1:]) * heads[0]
@@ -35,7 +39,10 @@ def _of_attention(layout: Layout) -> int:
 
 
 def _gathered_weights(layout: Layout) -> int:
-    """FSDP gathers each block for its forward pass, and again for its backward pass."""
+    """Returns the bytes of weights that FSDP gathers for one micro-batch, or 0 if the model is not sharded.
+
+    It gathers each block for its forward pass, and again for its backward pass.
+    """
     footprint = layout.footprint
     weights = (weight for block in footprint.denoiser.all_blocks for weight in block.parameters())
     count = sum(weight.numel() for weight in weights if footprint.trainable_is_sharded or not weight.requires_grad)
