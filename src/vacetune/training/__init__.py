@@ -1,1 +1,1 @@
-"""The loop and what it needs: batches, the step, checkpoints, tracking and the run record."""
+"""The training loop and what it needs: batches, the step, the optimizer, sharding, checkpoints and logging."""

@@ -1,4 +1,4 @@
-"""One checkpoint folder: safetensors files, and a manifest of their checksums that is written last."""
+"""Saving and loading a checkpoint: a folder of safetensors files, with a manifest of checksums written last."""
 
 import os
 import shutil
@@ -25,11 +25,18 @@ _EMA = "ema."  # in front of a weight's name
 
 
 class DamagedCheckpoint(UserError):
-    """A checkpoint that is not as it was written."""
+    """The error for a checkpoint whose files are missing or fail their checksums."""
 
 
 def save(state: TrainState, folder: Path, scratch_in: Path, notes: Mapping[str, Any]) -> None:
-    """Collective. `folder` appears whole, flushed to the disk, or not at all."""
+    """Saves the trained weights, their average and the optimizer's state. Every rank must call it.
+
+    Args:
+        state: What to save.
+        folder: The checkpoint's folder. It appears complete and flushed to the disk, or not at all.
+        scratch_in: Where the files are written before the rename. It must be on the filesystem of `folder`.
+        notes: More JSON entries for the manifest, such as the score of a best checkpoint.
+    """
     ranks, weights = state.ranks, {name: weight.detach() for name, weight in state.trainable.items()}
     description, of_optimizer = optimizer_state.pack(state.optimizer, state.trainable)
     files = {"weights": weights, "optimizer": of_optimizer} | ({"ema": _averages(state)} if state.ema else {})
@@ -37,7 +44,7 @@ def save(state: TrainState, folder: Path, scratch_in: Path, notes: Mapping[str, 
     # A new name each time: on a network filesystem, another machine may still take an old one for its renamed folder.
     scratch = scratch_in / ranks.run_on_first(lambda: f".saving-{uuid.uuid4().hex}")
 
-    def clear_the_way() -> None:
+    def make_scratch_folder() -> None:
         for left_over in scratch_in.glob(".saving-*"):
             shutil.rmtree(left_over, ignore_errors=True)
         scratch.mkdir()
@@ -50,7 +57,7 @@ def save(state: TrainState, folder: Path, scratch_in: Path, notes: Mapping[str, 
         scratch.rename(folder)
         flush(folder.parent)
 
-    def write_whole() -> None:
+    def write_unsharded() -> None:
         for name, tensors in files.items():
             save_tensors(scratch / f"{name}.safetensors", tensors)
 
@@ -60,15 +67,15 @@ def save(state: TrainState, folder: Path, scratch_in: Path, notes: Mapping[str, 
         return {path.name: file_digest(path) for path in paths}
 
     try:
-        ranks.run_on_first(clear_the_way)
+        ranks.run_on_first(make_scratch_folder)
         if state.trainable_is_sharded:
             _save_shards({name: each for tensors in files.values() for name, each in tensors.items()}, scratch, ranks)
         else:
-            ranks.run_on_first(write_whole)
+            ranks.run_on_first(write_unsharded)
         # Each rank is sure to see at least the file that it wrote.
         seen = {path for paths in ranks.gather(list(scratch.glob("*.safetensors"))) for path in paths}
-        shares = ranks.run_on_all(lambda: checksums_of(ranks.shard(sorted(seen))))
-        checksums = {name: value for share in shares for name, value in share.items()}
+        by_rank = ranks.run_on_all(lambda: checksums_of(ranks.shard(sorted(seen))))
+        checksums = {name: value for of_rank in by_rank for name, value in of_rank.items()}
         ranks.run_on_first(lambda: publish(checksums))
     except OSError as error:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -79,7 +86,7 @@ def save(state: TrainState, folder: Path, scratch_in: Path, notes: Mapping[str, 
 
 
 def verified(folder: Path) -> dict[str, Any]:
-    """The manifest, once every file has matched its checksum."""
+    """Returns a checkpoint's manifest after checking every checksum, or raises `DamagedCheckpoint`."""
     try:
         manifest = read_json(folder / MANIFEST)
         version, checksum = manifest.pop("format_version"), manifest.pop("checksum")
@@ -95,7 +102,10 @@ def verified(folder: Path) -> dict[str, Any]:
 
 
 def restore(state: TrainState, folder: Path, step: int) -> None:
-    """Collective. The checkpoint may come from any number of ranks, sharded or not."""
+    """Loads the checkpoint of `step` into `state`. Every rank must call it.
+
+    The checkpoint may come from any number of ranks, sharded or not. Its checksums are not checked here.
+    """
     description = read_json(folder / MANIFEST).get("optimizer")
     tensors = optimizer_state.unpack(
         state.optimizer, state.trainable, description or optimizer_state.of_adamw(state.trainable)
@@ -108,7 +118,10 @@ def restore(state: TrainState, folder: Path, step: int) -> None:
 
 
 def read_weights(folder: Path, averaged: bool = False) -> dict[str, Tensor]:
-    """The whole trainable tensors or their averages, in one process."""
+    """Returns a checkpoint's trained weights by name, unsharded, or with `averaged` their moving averages.
+
+    It checks the checksums first, and needs no process group.
+    """
     manifest, prefix = verified(folder), _EMA * averaged
     if manifest["sharded"]:
         from torch.distributed.checkpoint import HuggingFaceStorageReader
@@ -128,6 +141,7 @@ def _averages(state: TrainState) -> dict[str, Tensor]:
 
 
 def _save_shards(tensors: dict[str, Tensor], folder: Path, ranks: Ranks) -> None:
+    """Writes each rank's shards to `folder`, and raises a failure as `OSError`. Every rank must call it."""
     import torch.distributed.checkpoint as dcp
 
     # This writer uses safetensors. The default one pickles its metadata.
@@ -139,7 +153,7 @@ def _save_shards(tensors: dict[str, Tensor], folder: Path, ranks: Ranks) -> None
 
 
 def _load_into(tensors: dict[str, Tensor], folder: Path) -> None:
-    """Each rank reads just its own part of each tensor, from whole files and from shards alike."""
+    """Fills the tensors in place from a checkpoint, sharded or not. Each rank reads only its own shard of each."""
     import torch.distributed.checkpoint as dcp
 
     with warnings.catch_warnings():

@@ -30,19 +30,24 @@ class CheckpointManager:
         checkpoint_io.restore(state, step_dir(self.folder.checkpoints_dir, step), step)
 
     def is_due(self, step: int) -> bool:
+        """Returns whether a regular checkpoint is saved after this step."""
         return step == self.last_step or (self.config.every > 0 and step % self.config.every == 0)
 
     def save(self, state: TrainState) -> None:
+        """Saves a regular checkpoint and removes the oldest beyond `checkpoint.keep`. Every rank must call it."""
         self._save(state, self.folder.checkpoints_dir, self.config.keep, {})
 
     def save_unless_saved(self, state: TrainState) -> None:
-        """Collective. Step 0 needs no checkpoint."""
+        """Saves the current step, unless it is step 0 or already has a checkpoint. Every rank must call it."""
         is_saved = state.ranks.run_on_first(step_dir(self.folder.checkpoints_dir, state.step).exists)
         if state.step and not is_saved:
             self.save(state)
 
     def save_if_best(self, state: TrainState, scores: Mapping[str, float]) -> None:
-        """Collective. Keep this step if its `best_by` score is the best so far. Step 0 and NaN never are."""
+        """Saves this step as the best checkpoint if its `best_by` score is the best so far. Every rank must call it.
+
+        Step 0 and a score that is not finite never count as the best.
+        """
         metric = self.config.best_by or ""
         if not (state.step and math.isfinite(scores.get(metric, math.nan))):
             return
@@ -51,7 +56,7 @@ class CheckpointManager:
             self._save(state, self.folder.best_dir, 1, notes)
 
     def newest_intact_step(self) -> int:
-        """The step of the newest checkpoint that passes its checksums, or 0 if none was ever saved.
+        """Returns the step of the newest checkpoint that passes its checksums, or 0 if none was ever saved.
 
         Newer, damaged ones are set aside, but only when there is an intact one to go on from.
         """
@@ -72,6 +77,10 @@ class CheckpointManager:
         return 0
 
     def _beats_the_best(self, score: float, score_set: object, step: int) -> bool:
+        """Returns whether the score beats the stored best, and if so clears the folder that `step` will take.
+
+        A stored best with another metric or score set can't be compared, so it is moved to `earlier-best/`.
+        """
         for path in step_dirs(self.folder.best_dir)[-1:]:
             with suppress(UserError, KeyError):
                 best = read_json(path / checkpoint_io.MANIFEST)
@@ -103,6 +112,6 @@ class CheckpointManager:
         state.ranks.run_on_first(prune)
 
     def _remove(self, path: Path) -> None:
-        """Renamed first, so that a kill can't leave half a checkpoint among the whole ones."""
+        """Deletes a checkpoint. It is renamed first, so that a kill can't leave half of one among the intact ones."""
         shutil.rmtree(self.folder.path / ".removing", ignore_errors=True)
         shutil.rmtree(path.rename(self.folder.path / ".removing"))

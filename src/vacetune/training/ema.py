@@ -8,7 +8,7 @@ from torch import nn
 
 
 class Ema:
-    """`averages` are named and sharded as the weights are."""
+    """The moving average of a set of weights. `averages` are named and sharded as the weights are."""
 
     def __init__(self, weights: Mapping[str, nn.Parameter], decay: float) -> None:
         self._weights, self._decay = weights, decay
@@ -16,14 +16,17 @@ class Ema:
 
     @torch.no_grad()
     def update(self, step: int) -> None:
-        """Each step so far counts by decay ** age, over the sum of those, so the untrained weights never count."""
-        share = (1 - self._decay) / (1 - self._decay**step)
+        """Adds the current weights to the average. `step` counts from 1.
+
+        Each step so far has the weight decay ** age, divided by the sum of those, so the untrained weights never count.
+        """
+        fraction = (1 - self._decay) / (1 - self._decay**step)
         for name, average in self.averages.items():
-            average.lerp_(self._weights[name], share)
+            average.lerp_(self._weights[name], fraction)
 
     @contextmanager
     def swapped_into(self, model: nn.Module) -> Iterator[None]:
-        """Meanwhile the model computes with the averages."""
+        """Gives the model the averaged weights within the block, and its own again afterwards."""
         self._swap(model)
         try:
             yield

@@ -1,4 +1,4 @@
-"""This rank's micro-batches for each step."""
+"""Loading this rank's micro-batches for each training step."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -22,12 +22,12 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 
 @dataclass(frozen=True)
 class StepInputs:
-    """What one rank needs for one optimizer step."""
+    """The inputs that one rank needs for one optimizer step."""
 
     uploads: list[Upload]  # its micro-batches
     clip_ids: list[str]  # of the global batch
     tokens: int  # of the global batch
-    source_counts: dict[str, int]  # its samples from each source of a mix, as they are logged
+    source_counts: dict[str, int]  # the global batch's samples from each source of a mix, by metric name
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,20 @@ class Loader:
     ranks: Ranks
 
     def after(self, step: int) -> Iterator[StepInputs]:
-        """Collective. If one rank can't get a step's inputs, all of them raise before that step."""
+        """Returns an iterator over the inputs of each step after `step`. Every rank must iterate over it.
+
+        If one rank can't get a step's inputs, all of them raise before that step.
+        """
         steps = range(step + 1, self.trainer.steps + 1)
         prepared = prefetch_map(self._prepare, steps, self.trainer.workers)
         return (self.ranks.run_together(lambda: next(prepared)()) for _ in steps)
 
     def timestep_index(self, step: int, slot: int) -> int:
-        """Uniform over `timestep_indices`. Golden-ratio strides leave no gaps in any stretch of samples."""
+        """Returns the noise level of the sample at position `slot` of a step's global batch.
+
+        The levels are uniform over `timestep_indices`. Unless they are set to be independent, they advance in
+        golden-ratio strides, so that any sequence of consecutive samples covers the schedule evenly.
+        """
         if self.objective.noise_levels == "independent":
             fraction = generator(self.plan.seed, "level", step, slot).random()
         else:
@@ -58,13 +65,17 @@ class Loader:
         return self.timestep_indices[int(fraction * len(self.timestep_indices))]
 
     def _prepare(self, step: int) -> Callable[[], StepInputs]:
+        """Reads a step's data on a worker thread, and returns a function that completes it on the main thread."""
         planned = self.plan.samples_of(step)
         slots = self.ranks.padded_shard(range(len(planned)))
         recipes = [planned[slot].recipe for slot in slots]
         return self.encodings.when_encoded(recipes, partial(self._inputs, step, planned, slots))
 
     def _inputs(self, step: int, planned: list[PlannedSample], slots: list[int], encoded: list[Parts]) -> StepInputs:
-        """`slots` are this rank's places in the global batch, and `encoded` their latents."""
+        """Builds a step's micro-batches. `slots` are this rank's positions in the global batch.
+
+        `planned` is the global batch, and `encoded` holds the latents for `slots`.
+        """
         real_slots, samples = len(self.ranks.replica_shard(planned)), []
         for place, (slot, parts) in enumerate(zip(slots, encoded, strict=True)):
             latents = Latents(**parts)

@@ -16,7 +16,10 @@ from vacetune.training.uploads import one_ahead
 def train(
     state: TrainState, loader: Loader, validator: Validator, checkpoints: CheckpointManager, tracker: Tracker
 ) -> None:
-    """Collective. Train from `state.step` to the last step, and validate, save and log on the way."""
+    """Trains from `state.step` to the last step, and validates, saves and logs on the way. Every rank must call it.
+
+    After a stop signal it saves the last completed step, and raises `Stopped` with that step's number.
+    """
     last_step, log_every = loader.trainer.steps, loader.trainer.log_every
 
     def validate_if_due() -> None:

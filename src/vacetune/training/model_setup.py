@@ -45,10 +45,10 @@ class ModelSections(Protocol):
 
 @dataclass(frozen=True)
 class Layout:
-    """All that is chosen for a denoiser before it is loaded."""
+    """The choices that are made for a denoiser before it is loaded: sharding, recomputation and attention kernels."""
 
     footprint: Footprint
-    budget: float  # bytes
+    budget: float  # the bytes of device memory that one rank may use
     recomputation: Recomputation
     attention_job: AttentionJob
     kernels: Kernels
@@ -62,10 +62,14 @@ class Layout:
 
     @property
     def step_bytes(self) -> float:
+        """The estimated peak memory of a training step on one rank."""
         return self.footprint.bytes(self.recomputation)
 
     def set_budgets_of(self, vae: VideoEncoder, encodes_at_each_step: bool) -> None:
-        """The VAE runs between steps, when only the denoiser's weights and optimizer are on the device."""
+        """Sets the VAE's memory budgets to what training leaves free.
+
+        The VAE runs between steps, when only the denoiser's weights and optimizer are on the device.
+        """
         vae.decode_budget = self.budget - self.footprint.resident_bytes
         if encodes_at_each_step:
             vae.encode_budget -= self.footprint.resident_bytes
@@ -74,7 +78,11 @@ class Layout:
 def choose_layout(
     config: ModelSections, weights: Weights, shapes: Collection[Shape], ranks: Ranks, earlier: RunRecord | None = None
 ) -> Layout:
-    """Collective. `shapes` are those of the training clips. No weight is read."""
+    """Returns the layout in which the denoiser will be trained, without reading a weight. Every rank must call it.
+
+    `shapes` are those of the training clips. `earlier` is the record of a stored run, whose choices are repeated if the
+    settings and hardware are the same.
+    """
     trainer, memory, device = config.trainer, config.memory, device_name(ranks.device)
     storage = WeightStorage.of(config.model, memory, ranks.device)
     denoiser, tokens = add_adapter(empty_denoiser(weights), config.adapter), max(map(tokens_of, shapes))
@@ -86,7 +94,7 @@ def choose_layout(
 
     sharded = _is_sharded(config, ranks)
     micro_batch = min(trainer.micro_batch_size, -(-(trainer.batch_size or 1) // ranks.replicas))
-    shards, sharing = ranks.world_size if sharded else 1, ranks.sequence_group.world_size
+    shards, sequence_parallel = ranks.world_size if sharded else 1, ranks.sequence_group.world_size
     copies = state_copies(config.optim, ranks.device, isinstance(config.adapter, Full)) + bool(config.ema.decay)
     footprint = Footprint(
         denoiser,
@@ -95,13 +103,22 @@ def choose_layout(
         tokens=micro_batch * tokens,
         shards=shards,
         multiprocessors=kernels.multiprocessors,
-        sequence_parallel=sharing,
+        sequence_parallel=sequence_parallel,
         state_copies=copies,
         trainable_is_sharded=_shards_trainable(config, sharded, ranks),
     )
     budget = min(ranks.gather(device_budget(ranks.device, ranks.world_size)))
     budget = memory.budget_gb * GB if memory.budget_gb else budget
-    memory_for = digest([memory.identity(), micro_batch, sharded, ranks.world_size, device, *[sharing] * (sharing > 1)])
+    memory_for = digest(
+        [
+            memory.identity(),
+            micro_batch,
+            sharded,
+            ranks.world_size,
+            device,
+            *[sequence_parallel] * (sequence_parallel > 1),
+        ]
+    )
     if earlier and (last := earlier.memory) and last.made_for == memory_for:
         plan = Recomputation(last.full, last.selective)
         if last.offloads_inputs:
@@ -122,7 +139,7 @@ def choose_layout(
 def attention_job(
     denoiser: Denoiser, storage: WeightStorage, trainer: TrainerConfig, tokens: int, ranks: Ranks
 ) -> AttentionJob:
-    """What this denoiser asks of one rank's attention for samples of `tokens` tokens."""
+    """Returns a description of the attention that one rank computes for samples of `tokens` tokens."""
     device, folds_text = storage.device, trainer.folds_text(storage.device.type)
     heads = -(-denoiser.heads // ranks.sequence_group.world_size), denoiser.head_width
     return AttentionJob(device, storage.compute_dtype, *heads, tokens, folds_text, trainer.deterministic)
@@ -131,7 +148,10 @@ def attention_job(
 def load_state(
     config: ModelSections, weights: Weights, layout: Layout, ranks: Ranks, initial: AdapterWeights | None = None
 ) -> TrainState:
-    """Collective. The denoiser and its optimizer, ready for step 1."""
+    """Loads the denoiser as laid out, and returns the training state before step 1. Every rank must call it.
+
+    `initial` holds adapter weights to start from, if there are any.
+    """
     storage = layout.footprint.storage
     if ranks.device.type == "cuda":
         # So that the logged peak is this run's, and not the encoders' or an earlier job's.
@@ -156,7 +176,10 @@ def load_state(
 
 
 def _shards_trainable(config: ModelSections, sharded: bool, ranks: Ranks) -> bool:
-    """Collective. LoRA's few weights stay whole."""
+    """Returns whether the trained weights are sharded as well as the frozen ones. Every rank must call it.
+
+    LoRA's weights are few, so they are never sharded.
+    """
     if not (sharded and isinstance(config.adapter, Full)):
         return False
     if not (works := works_on_shards(config.optim, ranks)):
@@ -165,6 +188,7 @@ def _shards_trainable(config: ModelSections, sharded: bool, ranks: Ranks) -> boo
 
 
 def _is_sharded(config: ModelSections, ranks: Ranks) -> bool:
+    """Returns whether FSDP is used, as `trainer.sharding` says or as its `auto` decides."""
     if ranks.world_size == 1 or config.trainer.sharding != "auto":
         return ranks.world_size > 1 and config.trainer.sharding == "fsdp"
     wanted = launcher.asks_for_fsdp() or isinstance(config.adapter, Full) or config.model.width >= LARGE_WIDTH

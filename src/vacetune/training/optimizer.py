@@ -20,6 +20,7 @@ _TRIAL_SHAPE = (64, 64)
 
 
 def build_optimizer(optim: OptimConfig, weights: Iterable[nn.Parameter], device: torch.device) -> Optimizer:
+    """Returns the configured optimizer over `weights`. On a CPU, AdamW is fused by default."""
     kind, arguments = _class_of(optim), optim.arguments
     if optim.fused is None and optim.target == ADAMW and device.type == "cpu" and not arguments.get("foreach"):
         arguments["fused"] = True
@@ -30,9 +31,10 @@ def build_optimizer(optim: OptimConfig, weights: Iterable[nn.Parameter], device:
 
 
 def state_copies(optim: OptimConfig, device: torch.device, has_vectors: bool) -> float:
-    """The size of the optimizer's state against that of its weights, from a trial step on small ones.
+    """Returns the size of the optimizer's state as a multiple of that of its weights, such as 2 for AdamW.
 
-    An optimizer that needs a closure or sparse gradients, or whose state can't be saved, is refused by that step.
+    It is measured by a trial step on small weights, which also refuses an optimizer that needs a closure or sparse
+    gradients, or whose state can't be saved. `has_vectors` says whether any trained weight is one-dimensional.
     """
     shapes = [_TRIAL_SHAPE, *[_TRIAL_SHAPE[:1]] * has_vectors]
     weights = {str(shape): nn.Parameter(torch.ones(shape, device=device)) for shape in shapes}
@@ -46,7 +48,10 @@ def state_copies(optim: OptimConfig, device: torch.device, has_vectors: bool) ->
 
 
 def works_on_shards(optim: OptimConfig, ranks: Ranks) -> bool:
-    """Collective. Whether it can take a step on FSDP's DTensors. Adafactor, which takes norms in place, can't."""
+    """Returns whether the optimizer can take a step on FSDP's DTensors. Every rank must call it.
+
+    Adafactor, which takes norms in place, can't.
+    """
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import Shard, ones
 
@@ -60,6 +65,7 @@ def works_on_shards(optim: OptimConfig, ranks: Ranks) -> bool:
 
 
 def _class_of(optim: OptimConfig) -> Any:
+    """Returns the optimizer's class, after checking that it takes every argument that is set."""
     try:
         kind = class_named(optim.target)
     except (ImportError, AttributeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""Any optimizer's state as named tensors and a JSON description, so that nothing has to be pickled."""
+"""Converting any optimizer's state to named tensors and a JSON description, so that nothing has to be pickled."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -15,7 +15,10 @@ _SETTINGS = "param_group"
 
 
 def step_once(optimizer: Optimizer, weights: Iterable[nn.Parameter]) -> None:
-    """Have the optimizer create its state, on the devices and in the shards that it wants. This spoils the weights."""
+    """Takes a step on dummy gradients, which changes the weights.
+
+    That has the optimizer create its state, on the devices and in the shards that it wants.
+    """
     for weight in weights:
         weight.grad = torch.ones_like(weight)
     optimizer.step()
@@ -23,7 +26,10 @@ def step_once(optimizer: Optimizer, weights: Iterable[nn.Parameter]) -> None:
 
 
 def pack(optimizer: Optimizer, weights: Mapping[str, nn.Parameter]) -> tuple[dict[str, Any], Tensors]:
-    """The description, and the tensors that it names. A weight's state is under the weight's name."""
+    """Returns a JSON description of the optimizer's state, and the tensors that it names.
+
+    A weight's state is under the weight's name, as in `NAME.exp_avg`.
+    """
     tensors: Tensors = {}
 
     def described(value: Any, name: str) -> Any:
@@ -46,7 +52,10 @@ def pack(optimizer: Optimizer, weights: Mapping[str, nn.Parameter]) -> tuple[dic
 
 
 def unpack(optimizer: Optimizer, weights: Mapping[str, nn.Parameter], description: Mapping[str, Any]) -> Tensors:
-    """Give a new optimizer a state of that description. Returns its tensors by name, for the caller to fill."""
+    """Gives a new optimizer the state that `pack` described, and returns its tensors by name for the caller to fill.
+
+    It changes the weights, so the caller must load those afterwards.
+    """
     step_once(optimizer, weights.values())
     (_, fresh), tensors = pack(optimizer, weights), {}
 
@@ -75,7 +84,10 @@ def unpack(optimizer: Optimizer, weights: Mapping[str, nn.Parameter], descriptio
 
 
 def of_adamw(weights: Mapping[str, nn.Parameter]) -> dict[str, Any]:
-    """The description for a checkpoint of version 1, which has none and doesn't store the `step` tensors."""
+    """Returns the description of AdamW's state for a checkpoint of version 1.
+
+    Such a checkpoint has no description, and doesn't store the `step` tensors.
+    """
 
     def state(weight: Tensor) -> dict[str, Any]:
         shapes = {"step": [], "exp_avg": list(weight.shape), "exp_avg_sq": list(weight.shape)}
@@ -85,7 +97,10 @@ def of_adamw(weights: Mapping[str, nn.Parameter]) -> dict[str, Any]:
 
 
 def _by_name(optimizer: Optimizer, weights: Mapping[str, nn.Parameter]) -> dict[str, Any]:
-    """Settings that are still as they were given are left out, because a resume may change some, such as `fused`."""
+    """Returns the optimizer's state by weight name, with the settings that the optimizer itself has changed.
+
+    Settings that are still as they were given are left out, because a resume may change some, such as `fused`.
+    """
     (group,), names = optimizer.param_groups, {id(weight): name for name, weight in weights.items()}
     given = optimizer.defaults | {"params": group["params"], "lr": group["lr"]}
     changed = {key: value for key, value in group.items() if key not in given or value is not given[key]}

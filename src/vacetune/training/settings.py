@@ -29,7 +29,7 @@ class TrainerConfig(Settings):
     """The length of a run, its batch, and how its steps are computed."""
 
     steps: Annotated[PositiveInt, Mark.MAY_GROW]
-    batch_size: PositiveInt | None
+    batch_size: PositiveInt | None  # global, over all ranks; None is the model's own
     micro_batch_size: Annotated[PositiveInt, Mark.OPERATIONAL]
     workers: Annotated[NonNegativeInt, Mark.OPERATIONAL]
     log_every: Annotated[PositiveInt, Mark.OPERATIONAL]
@@ -55,6 +55,7 @@ class TrainerConfig(Settings):
         return self
 
     def folds_text(self, device_type: str) -> bool:
+        """Returns whether attention treats the caption's padding as two keys, on this type of device."""
         # On a GPU the text is about 1% of the attention, and a bias would rule out the flash kernel.
         by_default = device_type == "cpu" and not self.compile and self.attention != "flash"
         return by_default if self.fold_text is None else self.fold_text
@@ -79,14 +80,14 @@ class OptimConfig(Settings):
     @model_validator(mode="before")
     @classmethod
     def _adamws_values_are_written_out(cls, values: Any) -> Any:
-        """So that a run keeps them, whatever a later torch has as its defaults."""
+        """Fills in AdamW's defaults, so that a run keeps them whatever a later torch has as its own."""
         if not isinstance(values, dict) or values.get("_target_", ADAMW) != ADAMW:
             return values
         return values | {key: value for key, value in _ADAMW_DEFAULTS.items() if values.get(key) is None}
 
     @model_validator(mode="after")
     def _adamw_takes_every_added_key(self) -> Self:
-        """Another optimizer's keys are checked when it is imported."""
+        """Refuses an added key that AdamW doesn't take. Another optimizer's keys are checked when it is imported."""
         unknown = {key: value for key, value in (self.model_extra or {}).items() if key not in ADAMW_SWITCHES}
         if unknown and self.target == ADAMW:
             raise ValidationError.from_exception_data(
@@ -96,27 +97,33 @@ class OptimConfig(Settings):
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """Those that are set, by name. The optimizer has its own defaults for the rest."""
+        """The optimizer's keyword arguments that are set. It has its own defaults for the rest."""
         named = {key: getattr(self, key) for key in _ADAMW_DEFAULTS if getattr(self, key) is not None}
         return {"lr": self.lr, **named, **(self.model_extra or {}), **({"fused": True} if self.fused else {})}
 
     def pinned_to(self, steps: int) -> "OptimConfig":
-        """With the schedule's lengths written out, so that raising `trainer.steps` later changes no past step."""
+        """Returns a copy with the schedule's lengths filled in for a run of `steps` steps.
+
+        Raising `trainer.steps` later then changes no past step.
+        """
         decay_steps = self.decay_steps or steps
         warmup_steps = min(100, decay_steps // 20) if self.warmup_steps is None else self.warmup_steps
         return self.replace(decay_steps=decay_steps, warmup_steps=warmup_steps)
 
     def lr_at(self, step: int) -> float:
-        """Linear warm-up, then a cosine down to the final fraction, where it stays."""
+        """Returns the learning rate of a step, counted from 1. The lengths must be set, as `pinned_to` does.
+
+        The rate warms up linearly, and then follows a cosine down to `final_lr_fraction` of `lr`, where it stays.
+        """
         assert self.warmup_steps is not None and self.decay_steps is not None
         if step <= self.warmup_steps:
             return self.lr * step / self.warmup_steps
-        gone = min(1, (step - 1 - self.warmup_steps) / max(1, self.decay_steps - self.warmup_steps))
-        return self.lr * (1 - (1 - self.final_lr_fraction) * (1 - math.cos(math.pi * gone)) / 2)
+        progress = min(1, (step - 1 - self.warmup_steps) / max(1, self.decay_steps - self.warmup_steps))
+        return self.lr * (1 - (1 - self.final_lr_fraction) * (1 - math.cos(math.pi * progress)) / 2)
 
 
 class EmaConfig(Settings):
-    """The exponential moving average of the trained weights."""
+    """The settings of the exponential moving average of the trained weights."""
 
     decay: Annotated[float, Field(gt=0, lt=1)] | None = None
     use: bool | None = None

@@ -13,7 +13,10 @@ from vacetune.wan.weights.storage import WeightStorage
 
 
 def sharder(ranks: Ranks, storage: WeightStorage, shards_trainable: bool) -> Callable[[nn.Module], None]:
-    """A function to call on each block as it is loaded, and last on the denoiser."""
+    """Returns a function that shards a module. Call it on each block as it is loaded, and last on the denoiser.
+
+    The blocks' frozen weights are sharded, and with `shards_trainable` so are the trained ones.
+    """
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -30,7 +33,9 @@ def sharder(ranks: Ranks, storage: WeightStorage, shards_trainable: bool) -> Cal
 
     def shard(unit: nn.Module) -> None:
         if isinstance(unit, Block | Denoiser):
-            whole = {each for each in unit.parameters() if not hasattr(each, "to_local") and not is_sharded(each, unit)}
-            fully_shard(unit, mesh=mesh, mp_policy=policy, ignored_params=whole)
+            unsharded = {
+                each for each in unit.parameters() if not hasattr(each, "to_local") and not is_sharded(each, unit)
+            }
+            fully_shard(unit, mesh=mesh, mp_policy=policy, ignored_params=unsharded)
 
     return shard

@@ -22,7 +22,7 @@ class TrainState:
     ranks: Ranks
     averaging: EmaConfig = field(default_factory=EmaConfig)
     step: int = 0  # the last one that was completed
-    gradients_seen: bool = False
+    gradients_seen: bool = False  # whether a step of this process has had a non-zero loss and gradient
 
     def __post_init__(self) -> None:
         # Listed now, because after a forward pass FSDP leaves gathered copies in the place of some shards.
@@ -38,5 +38,8 @@ class TrainState:
         return build_optimizer(self.optim, self.trainable.values(), self.ranks.device)
 
     def as_exported(self) -> AbstractContextManager[None]:
-        """Meanwhile the denoiser has the weights that an adapter of this step would hold."""
+        """Returns a context in which the denoiser has the weights that an adapter of this step would hold.
+
+        Those are the moving averages if the run uses them, and otherwise the current weights.
+        """
         return self.ema.swapped_into(self.denoiser) if self.ema and self.averaging.is_used else nullcontext()

@@ -18,7 +18,9 @@ from vacetune.wan.objective import training_loss
 
 
 def train_step(state: TrainState, batches: Iterable[Batch], clip_ids: Sequence[str] = ()) -> dict[str, float]:
-    """Collective. One update from this rank's micro-batches. Returns the `train/` values to log.
+    """Makes one update from this rank's micro-batches, and returns the `train/` values to log.
+
+    Every rank must call it. `clip_ids` are those of the global batch, for the message if the step diverges.
 
     The host waits for the device once, just before the update, so that a loss that is not finite can stop it.
     """
@@ -36,8 +38,8 @@ def train_step(state: TrainState, batches: Iterable[Batch], clip_ids: Sequence[s
     _average_over_ranks([total] if state.trainable_is_sharded else [total, *gradients], state.ranks.world_size)
 
     norm = torch.nn.utils.get_total_norm(gradients)
-    whole_norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
-    mean_loss, grad_norm = torch.stack([total, whole_norm]).tolist()
+    full_norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+    mean_loss, grad_norm = torch.stack([total, full_norm]).tolist()
     _require_sound(state, mean_loss, grad_norm, clip_ids)
     if state.optim.clip_norm is not None and grad_norm > state.optim.clip_norm:
         torch.nn.utils.clip_grads_with_norm_(weights, state.optim.clip_norm, norm)
@@ -52,14 +54,20 @@ def train_step(state: TrainState, batches: Iterable[Batch], clip_ids: Sequence[s
 
 
 def accumulate_gradients(denoiser: Denoiser, batch: Batch) -> Tensor:
-    """The loss of one micro-batch. Its graph, and the host memory that it holds, is gone before the next one's."""
+    """Adds one micro-batch's gradients to the weights' `.grad`, and returns its detached loss.
+
+    Its graph, and the host memory that the graph holds, is freed before the next micro-batch starts.
+    """
     loss = training_loss(denoiser, batch)
     loss.backward()
     return loss.detach()
 
 
 def _average_over_ranks(tensors: list[Tensor], ranks: int) -> None:
-    """One flat all-reduce. DDP regroups its buckets after the first step, which breaks an exact resume on 3 ranks."""
+    """Replaces each tensor with its mean over the `ranks` ranks, in one flat all-reduce.
+
+    DDP is not used because it regroups its buckets after the first step, which breaks an exact resume on 3 ranks.
+    """
     if ranks > 1:
         flat = torch.cat([tensor.flatten() for tensor in tensors])
         torch.distributed.all_reduce(flat)
@@ -68,6 +76,7 @@ def _average_over_ranks(tensors: list[Tensor], ranks: int) -> None:
 
 
 def _require_sound(state: TrainState, loss: float, grad_norm: float, clip_ids: Sequence[str]) -> None:
+    """Raises if the loss or the gradient is not finite, or if the first step with a loss has no gradient."""
     if not (math.isfinite(loss) and math.isfinite(grad_norm)):
         raise Diverged(
             f"Step {state.step + 1} has a non-finite loss ({loss:.4g}) or gradient ({grad_norm:.4g}), "
@@ -83,14 +92,14 @@ def _require_sound(state: TrainState, loss: float, grad_norm: float, clip_ids: S
 
 
 def peak_memory_gb(device: torch.device) -> float:
-    """The most that torch has allocated on a GPU, or that the whole process has held on a CPU."""
+    """Returns the most GB that torch has allocated on a GPU, or that the process has held on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / GB
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / GB
 
 
 def performance(started: float, tokens: int, device: torch.device) -> dict[str, float]:
-    """The `perf/` values of a step of `tokens` tokens that began at `started`, by `time.perf_counter`."""
+    """Returns the `perf/` values of a step of `tokens` tokens that began at `started`, by `time.perf_counter`."""
     seconds = time.perf_counter() - started
     return {
         "perf/step_seconds": seconds,

@@ -1,4 +1,4 @@
-"""Where a run's numbers go. Only the first rank writes."""
+"""Logging a run's metrics. Only the first rank writes."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,7 +9,11 @@ from vacetune.training.wandb_run import WandbRun
 
 
 class Tracker:
-    """Logs to the metrics file and to W&B. It starts by dropping the rows after `start_step`, which will be redone."""
+    """A logger that writes to the metrics file and to W&B. Every rank must create it.
+
+    It starts by dropping the rows after `start_step`, which will be redone. `latest` holds the last value of each
+    metric, and `validated` the steps that have a validation loss.
+    """
 
     def __init__(self, metrics: MetricsFile, ranks: Ranks, wandb: WandbRun | None, start_step: int) -> None:
         self._file = metrics if ranks.is_main else None

@@ -1,4 +1,4 @@
-"""Batches on their way to the device, on a stream beside the computation."""
+"""Copying batches to the GPU on a CUDA stream of their own, so that the copies overlap the computation."""
 
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -9,7 +9,7 @@ from vacetune.wan.batch import Batch
 
 
 class Upload:
-    """One micro-batch. Any thread may start its copy; on a CPU there is none."""
+    """The copy of one micro-batch to the device. Any thread may start it; on a CPU nothing is copied."""
 
     def __init__(self, batch: Batch, device: torch.device) -> None:
         if device.type == "cuda":
@@ -19,12 +19,13 @@ class Upload:
         self._copy: tuple[Batch, torch.cuda.Event] | None = None
 
     def start(self) -> None:
+        """Starts the copy without waiting for it, unless it has already been started."""
         if self._device.type == "cuda" and self._copy is None:
             with torch.cuda.stream(stream := _stream(self._device)):
                 self._copy = self.batch.to(self._device), stream.record_event()
 
     def take(self) -> Batch:
-        """The batch on the device. The device waits for the copy, and the host doesn't."""
+        """Returns the batch on the device. The device waits for the copy, and the host doesn't."""
         self.start()
         if self._copy is None:
             return self.batch
@@ -37,7 +38,7 @@ class Upload:
 
 
 def one_ahead(uploads: Iterable[Upload]) -> Iterator[Batch]:
-    """Each batch on the device, with the copy of the next already started."""
+    """Yields each batch on the device, with the copy of the next already started."""
     uploads = list(uploads)
     for place, upload in enumerate(uploads):
         batch = upload.take()

@@ -1,4 +1,4 @@
-"""Weights & Biases. Nothing that goes wrong here stops training."""
+"""Logging to Weights & Biases. Nothing that goes wrong here stops training."""
 
 import os
 import shlex
@@ -47,7 +47,7 @@ class WandbRun:
                 self._run.define_metric("*", step_metric=STEP_AXIS)
 
     def catch_up(self, rows: Sequence[Mapping[str, Any]]) -> None:
-        """Send what a killed run had written to disk but not yet to the server."""
+        """Sends the metric rows that a killed run had written to disk but not yet to the server."""
         if self._run is not None and not self._run.offline:
             for row in rows:
                 if row["step"] >= self._first_step:
@@ -60,7 +60,7 @@ class WandbRun:
         videos: Sequence[Path] = (),
         images: Sequence[tuple[np.ndarray, str]] = (),
     ) -> None:
-        """`images` are H x W x 3 uint8, each with its caption."""
+        """Logs a step's values, MP4 videos and images. `images` are H x W x 3 uint8, each with its caption."""
         if self._run is None:
             return
         with self._guarded("failed to log"):
@@ -81,6 +81,7 @@ class WandbRun:
 
     @staticmethod
     def _mode(settings: Wandb) -> str:
+        """Returns the mode to start in, from the settings, `WANDB_MODE` and whether the user is logged in."""
         import wandb
 
         mode = os.environ.get("WANDB_MODE", "auto") if settings.mode == "auto" else settings.mode
@@ -95,6 +96,7 @@ class WandbRun:
 
     @contextmanager
     def _guarded(self, failure: str) -> Iterator[None]:
+        """Turns any exception in the block into a warning, which is printed once for each `failure` text."""
         try:
             yield
         except Exception as error:
