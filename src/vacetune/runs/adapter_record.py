@@ -1,4 +1,4 @@
-"""What an adapter file says of its own training, in the form of a run's record."""
+"""The metadata in which an adapter file describes its training, and reading that back as a run's record."""
 
 import json
 from dataclasses import dataclass
@@ -19,7 +19,10 @@ _SAMPLING_KEYS = ("steps", "guidance", "solver", "shift", "control_scale", "nega
 
 
 def provenance(record: RunRecord, step: int, averaged: bool = False) -> dict[str, Any]:
-    """An adapter's metadata: its base model and preprocessing. It holds no path, so equal runs give equal files."""
+    """Returns an adapter's metadata: its base model, preprocessing and step, and if `averaged` the EMA's decay.
+
+    It holds no path, so equal runs give equal files.
+    """
     config = record.config
     model = {key: config["model"][key] for key in ("name", "repo", "expert", "boundary") if key in config["model"]}
     return {
@@ -31,7 +34,7 @@ def provenance(record: RunRecord, step: int, averaged: bool = False) -> dict[str
 
 
 def usage(record: RunRecord) -> dict[str, Any]:
-    """What an export adds to that, so that the file alone samples as its run does."""
+    """Returns the metadata that an export adds to `provenance`, so that the file alone samples as its run does."""
     config = record.config
     return {
         "config": {
@@ -48,17 +51,18 @@ def usage(record: RunRecord) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class AdapterFile:
-    """An adapter that lies in no run's folder."""
+    """An adapter file that is used on its own, without a run's folder."""
 
     path: Path
 
     @classmethod
     def at(cls, path: Path) -> "AdapterFile | None":
+        """Returns the adapter at `path`, or None if that is not a safetensors file or belongs to a run's folder."""
         is_alone = path.is_file() and path.suffix.lower() == ".safetensors" and not RunFolder.locate(path).has_record
         return cls(path) if is_alone else None
 
     def read_record(self) -> RunRecord:
-        """Its config has only the settings that the file knows, and its data no clips."""
+        """Returns a run record made from the file's metadata. It has only the settings stored there, and no clips."""
         try:
             with safe_open(self.path, "numpy") as file:
                 about = migrate_adapter_metadata(json.loads((file.metadata() or {})["vacetune"]), self.path)

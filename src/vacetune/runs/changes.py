@@ -13,7 +13,7 @@ from vacetune.settings import Mark, Settings, stable_name_of
 
 
 def differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    """Each dotted key whose value differs, and a line that says how."""
+    """Yields each dotted key whose value differs between two config trees, with a line that says how."""
     if isinstance(old, Mapping) and isinstance(new, Mapping):
         old_class, new_class = (stable_name_of(section.get("_target_", "none")) for section in (old, new))
         if old_class != new_class:
@@ -27,7 +27,7 @@ def differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, str]]:
 
 
 def differences_at(keys: Sequence[str], old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """The lines of `differences` for just these dotted keys of two config trees."""
+    """Returns the lines of `differences` for just these dotted keys of two config trees."""
 
     def value_at(tree: Any, key: str) -> Any:
         return reduce(lambda section, name: section.get(name), key.split("."), tree)
@@ -36,11 +36,12 @@ def differences_at(keys: Sequence[str], old: Mapping[str, Any], new: Mapping[str
 
 
 def is_within(key: str, sections: Sequence[str]) -> bool:
+    """Returns whether a dotted key is one of `sections` or lies below one."""
     return any(key == section or key.startswith(f"{section}.") for section in sections)
 
 
 def input_changes(old: RunRecord, new: RunRecord) -> list[str]:
-    """A line for each change in the clips, the weight files or a plug-in's code."""
+    """Returns a line for each change in the clips, the weight files or a plug-in's code."""
     before, after = old.data.clips, new.data.clips
     kinds = {
         "added": [id for id in after if id not in before],
@@ -59,7 +60,10 @@ def input_changes(old: RunRecord, new: RunRecord) -> list[str]:
 
 
 def drop_damaged_clips(stored: RunRecord, new: RunRecord) -> list[str]:
-    """If all that changed in the data is that damaged clips were skipped, take them out of `stored`, and say so."""
+    """Removes damaged clips from `stored` in place, if skipping them is the only change in the data.
+
+    Returns a line that says so, or an empty list if `stored` was left as it was.
+    """
     damaged = [id for id in stored.data.clips if is_damage(new.data.skipped.get(id, ()))]
     if not damaged or new.data.clips != {id: digest for id, digest in stored.data.clips.items() if id not in damaged}:
         return []
@@ -68,7 +72,10 @@ def drop_damaged_clips(stored: RunRecord, new: RunRecord) -> list[str]:
 
 
 def require_continuable(run_dir: Path, stored: RunRecord, new: RunRecord, config: Settings) -> list[str]:
-    """A line for each change that the marks in `config`, the new record's, allow. Any other change is refused."""
+    """Raises a `UserError` unless the stored run may be resumed as `new`, and returns a line for each change.
+
+    `config` is the new record's config, whose marks say which changes are allowed.
+    """
     allowed, refused = [], input_changes(stored, new)
     for key, line in differences(stored.config, new.config):
         section, _, name = key.partition(".")

@@ -1,4 +1,4 @@
-"""The code, packages and hardware that a run's bits depend on."""
+"""The code, packages and hardware on which a run's exact results depend."""
 
 import platform
 import subprocess
@@ -18,7 +18,7 @@ from vacetune.storage.files import digest, file_digest
 
 @cache
 def code() -> dict[str, Any]:
-    """Our version, our git commit if this is a checkout, and a digest of our source."""
+    """Returns vacetune's version, its git commit if this is a checkout, and a digest of its source."""
     package, commit = Path(vacetune.__file__).parent, None
     if (package.parents[1] / ".git").exists():
         with suppress(OSError):
@@ -30,7 +30,7 @@ def code() -> dict[str, Any]:
 
 @cache
 def packages() -> dict[str, str]:
-    """The version of Python and of every installed package."""
+    """Returns the version of Python and of every installed package, by name."""
     found = {
         str(about["Name"]).lower(): about["Version"] for about in (each.metadata for each in metadata.distributions())
     }
@@ -38,13 +38,13 @@ def packages() -> dict[str, str]:
 
 
 def driver() -> str | None:
-    """NVIDIA's own line about its kernel driver, if one is loaded."""
+    """Returns the version line of NVIDIA's kernel driver, or None if none is loaded."""
     path = Path("/proc/driver/nvidia/version")
     return path.read_text().partition("\n")[0] if path.exists() else None
 
 
 def hardware(ranks: Ranks) -> dict[str, Any]:
-    """What this rank computes on."""
+    """Returns this rank's device, CUDA version, CPU type and thread count, and the number of ranks."""
     on_gpu = ranks.device.type == "cuda"
     return {
         "device": device_name(ranks.device),

@@ -1,4 +1,4 @@
-"""Where everything lies in a run's folder. No other module spells these names."""
+"""The paths within a run's folder. No other module spells these names."""
 
 import re
 from dataclasses import dataclass
@@ -11,13 +11,16 @@ from vacetune.runs.record import RunRecord
 
 @dataclass(frozen=True)
 class RunFolder:
-    """The folder of one training run. It need not exist yet."""
+    """The folder of one training run, with the path of everything in it. The folder need not exist yet."""
 
     path: Path
 
     @classmethod
     def locate(cls, path: Path) -> "RunFolder":
-        """The run that `path` names: its folder, a result or checkpoint in it, or a sweep over two experts."""
+        """Returns the run that `path` names: its folder, a result or checkpoint in it, or a sweep over two experts.
+
+        For such a sweep it returns the first job. Any other folder of runs is refused.
+        """
         parent, grandparent = cls(path.parent), cls(path.parent.parent)
         is_result = path in (parent.adapter_file, parent.record_file, parent.best_dir)
         if (is_result or earlier_adapter_step(path)) and parent.has_record:
@@ -35,6 +38,7 @@ class RunFolder:
 
     @classmethod
     def jobs_in(cls, sweep_dir: Path) -> list["RunFolder"]:
+        """Returns the runs directly within a sweep's folder, sorted by name."""
         return [job for job in map(cls, sorted(sweep_dir.glob("*/"))) if job.has_record]
 
     @property
@@ -43,7 +47,7 @@ class RunFolder:
 
     @property
     def adapter_file(self) -> Path:
-        """It exists only while the run is finished."""
+        """The final adapter. It exists only while the run is finished."""
         return self.path / "adapter.safetensors"
 
     @property
@@ -86,31 +90,32 @@ class RunFolder:
         record.write(self.record_file)
 
     def earlier_adapter_file(self, step: int) -> Path:
-        """Where the adapter of a finished run goes when the run is trained further."""
+        """Returns the path at which the adapter of a finished run is kept when the run is trained further."""
         return self.path / f"adapter-step-{step:06}.safetensors"
 
     @property
     def earlier_best_dir(self) -> Path:
-        """Best checkpoints whose scores can't be compared with today's."""
+        """The folder of former best checkpoints, whose scores can't be compared with the current ones."""
         return self.path / "earlier-best"
 
     def holds_checkpoint(self, path: Path) -> bool:
+        """Returns whether `path` lies directly in one of this run's folders of checkpoints."""
         return path.parent in (self.checkpoints_dir, self.best_dir, self.earlier_best_dir)
 
 
 def earlier_adapter_step(path: Path) -> int | None:
-    """The step of an adapter that was kept when its run was made longer. None for any other path."""
+    """Returns the step of an adapter that was kept when its run was made longer, or None for any other path."""
     found = re.fullmatch(r"adapter-step-(\d+)\.safetensors", path.name)
     return int(found[1]) if found else None
 
 
 def step_dir(parent: Path, step: int) -> Path:
-    """The folder of one step's checkpoint or samples."""
+    """Returns the folder of one step's checkpoint or samples."""
     return parent / f"step-{step:06}"
 
 
 def step_dirs(parent: Path) -> list[Path]:
-    """Those that exist, oldest first."""
+    """Returns the step folders that exist in `parent`, oldest first."""
     return sorted((path for path in parent.glob("step-*") if re.fullmatch(r"step-\d+", path.name)), key=step_of)
 
 

@@ -13,12 +13,13 @@ Row = dict[str, Any]
 
 
 class MetricsFile:
-    """One JSON object a line, each with its `step`. A value that is not finite is written as null."""
+    """A file with one JSON object a line, each with its `step`. A value that is not finite is written as null."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def rows(self) -> list[Row]:
+        """Returns the rows that can be parsed, or none if the file doesn't exist."""
         rows = []
         for line in self.path.read_bytes().splitlines() if self.path.exists() else ():
             with suppress(ValueError):  # a kill or a full disk can cut the last line short

@@ -27,19 +27,19 @@ class DataSummary(BaseModel):
 
 
 class RunStart(BaseModel):
-    """One start of the run's process."""
+    """The record of one start or resume of a run."""
 
     time: str
     from_step: int
     to_step: int
-    changes: list[str]
+    changes: list[str]  # a line for each difference from the stored run
     code: dict[str, Any]
     packages: dict[str, str]
     hardware: dict[str, Any]
 
 
 class MemoryChoice(BaseModel):
-    """How many blocks were recomputed in full and selectively, so that a resume can do the same."""
+    """The numbers of blocks that were recomputed in full and selectively, kept so that a resume can do the same."""
 
     made_for: str  # a digest of the settings and hardware
     full: int
@@ -57,7 +57,7 @@ class AttentionChoice(BaseModel):
 
 
 class RunResult(BaseModel):
-    """The end of a finished run."""
+    """The last step, validation loss and adapter digest of a finished run."""
 
     step: int
     val_loss: float | None
@@ -75,17 +75,17 @@ class RunRecord(BaseModel):
     packages: dict[str, str]
     hardware: dict[str, Any]
     data: DataSummary
-    weights: dict[str, str]
+    weights: dict[str, str]  # part of the base model, such as `denoiser` -> digest of its files
     plugins: dict[str, str] = {}  # class -> digest of its code
     memory: MemoryChoice | None = None
     attention: AttentionChoice | None = None
-    vae_encode_room: float | None = None  # bytes, on a GPU; it decides the tiles, and so the latents
+    vae_encode_room: float | None = None  # the VAE's GPU memory budget in bytes; it decides tiles, and so latents
     starts: list[RunStart] = []
     result: RunResult | None = None
 
     @classmethod
     def read(cls, path: Path) -> "RunRecord":
-        """From a file of any released version."""
+        """Reads the record from a `run.json` of any released version."""
         stored = read_json(path, MAX_RECORD_BYTES)
         try:
             return cls.model_validate(migrate_record(stored, path))
@@ -97,12 +97,12 @@ class RunRecord(BaseModel):
 
     @property
     def is_of_a_file(self) -> bool:
-        """Whether it holds just what an adapter file's metadata says."""
+        """Whether the record was made from an adapter file's metadata, and so holds only what that says."""
         return not self.id
 
     @property
     def expert(self) -> str | None:
-        """`high` or `low` for a run of a model with two experts."""
+        """The expert that the run trains: `high` or `low`, or None for a model with one denoiser."""
         return self.config["model"].get("expert")
 
     @property
@@ -113,5 +113,5 @@ class RunRecord(BaseModel):
 
     @property
     def scored_on(self) -> str:
-        """The word for the clips that validation scored."""
+        """The word by which messages call the clips that validation scored: "held-out" or "training"."""
         return "held-out" if self.data.held_out else "training"
