@@ -1,1 +1,1 @@
-"""What a model has learned: held-out loss, samples, scores and the report."""
+"""Measuring what a model has learned: held-out loss, samples, scores and the report."""

@@ -11,7 +11,10 @@ from vacetune.data.types import Clip
 
 @dataclass(frozen=True)
 class ValidationCase:
-    """One clip as validation sees it, the same with another clip's control or reference, and under each task."""
+    """The recipes on which one clip is validated.
+
+    They are the plain recipe, the same with another clip's control or reference, and the same under each task.
+    """
 
     recipe: Recipe
     swapped: dict[str, Recipe]  # by the name of the gain that each measures
@@ -27,7 +30,10 @@ class ValidationCase:
 
 
 def validation_cases(dataset: PlateDataset, clips: Sequence[Clip], donors: Sequence[Clip]) -> list[ValidationCase]:
-    """With no `donors`, control gain is not measured."""
+    """Returns a case for each clip.
+
+    `donors` are the clips whose control or reference may be swapped in. With none, control gain is not measured.
+    """
     return [_case(dataset, clip, donors) for clip in clips]
 
 

@@ -1,4 +1,4 @@
-"""How well a sample keeps the depth that it was asked for."""
+"""Scoring how well a generated video follows the depth that it was given."""
 
 from dataclasses import replace
 
@@ -15,7 +15,11 @@ from vacetune.evaluation.metrics import Scores
 
 
 def depth_scores(dataset: PlateDataset, estimator: DepthEstimator, recipe: Recipe, generated: np.ndarray) -> Scores:
-    """A correlation, because an estimate has no scale. A clip that has no depth is judged by that of its target."""
+    """Returns the correlation of the depth that is estimated in `generated` with the clip's own.
+
+    It is a correlation because an estimate has no scale. A clip that has no depth is judged by the estimate for its
+    target, and a grid by the mean over its tiles. `generated` is T x H x W x 3 uint8.
+    """
     has_depth, found = "depth" in recipe.clip.layers, []
     plates = (replace(dataset, control=Depth()) if has_depth else dataset)[recipe]
     assert plates.target is not None
@@ -32,4 +36,5 @@ def _estimated(video: np.ndarray, estimator: DepthEstimator) -> np.ndarray:
 
 
 def _correlation(one: np.ndarray, other: np.ndarray) -> float:
+    """Returns Pearson's correlation, or 0 if either array is empty or constant."""
     return float(np.corrcoef(one, other)[0, 1]) if one.size and np.ptp(one) and np.ptp(other) else 0.0

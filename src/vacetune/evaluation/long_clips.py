@@ -21,7 +21,10 @@ FROM_THE_TRUE_START = Look("evaluation", references=("source",), first_frame="so
 
 
 def long_footage(dataset: PlateDataset, clips: Sequence[Clip], settings: RenderConfig, most: int) -> list[Footage]:
-    """The longest of the clips or joined episodes that fill two windows or more, cut to their first full ones."""
+    """Returns up to `most` of the clips or joined episodes that fill two windows or more, longest first.
+
+    Each is cut to its full windows, and to at most `MAX_WINDOWS` of them.
+    """
     with gathering():  # gaps between windows are no fault here
         every = [Footage(dataset, whole, settings) for whole in whole_clips(clips)]
     found = []
@@ -38,6 +41,11 @@ def chain_scores(
     look: Look = FROM_THE_TRUE_START,
     on_pass: Callable[[str], None] = lambda _: None,
 ) -> Scores:
+    """Renders the footage window by window, and returns its scores for seams and drift.
+
+    `seam` is the mean change where a window begins, in grey levels. `drift` is the PSNR that the last window has lost
+    against the first, in dB. `on_pass` is called after each pass of the denoiser.
+    """
     continuity, by_window = Continuity(), []
     for window in renderer.windows(footage.plates(), footage.appearance(look, renderer.sampling), None, on_pass):
         assert window.target is not None

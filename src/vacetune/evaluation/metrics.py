@@ -15,6 +15,7 @@ MAX_PSNR = 100.0
 
 
 def task_score(name: str) -> str:
+    """Returns the name under which the loss of one task is reported."""
     return f"task/{name}/loss"
 
 
@@ -46,17 +47,18 @@ MEANINGS = {
 
 
 def source_score(name: str) -> str:
+    """Returns the name under which the loss on one source of a mix is reported."""
     return f"source/{name}/loss"
 
 
 def meanings_of(found: Iterable[str]) -> dict[str, str]:
-    """`MEANINGS`, and those of the scores that were `found` for the sources of a mix."""
+    """Returns the description of each score by name: `MEANINGS`, and the per-source scores among `found`."""
     of_sources = sorted({name for name in found if name.startswith("source/")})
     return MEANINGS | dict.fromkeys(of_sources, "The loss on the held-out clips of that source")
 
 
 def video_scores(generated: np.ndarray, target: np.ndarray, fg_mask: np.ndarray | None) -> Scores:
-    """The scores of `MEANINGS` that compare pixels. `fg_mask` is T x H x W, and 0 in the background."""
+    """Returns the scores of `MEANINGS` that compare pixels. `fg_mask` is T x H x W, and 0 in the background."""
     similarity = np.stack([_ssim_map(*frames) for frames in zip(generated, target, strict=True)])
     # SSIM's window reaches 3 pixels past the frame, so its usual mean leaves that border out.
     scores = {
@@ -75,18 +77,21 @@ def video_scores(generated: np.ndarray, target: np.ndarray, fg_mask: np.ndarray 
 
 
 def psnr(generated: np.ndarray, target: np.ndarray) -> float:
+    """Returns the peak signal-to-noise ratio of two uint8 arrays in dB, or `MAX_PSNR` if they are equal."""
     if np.array_equal(generated, target):
         return MAX_PSNR
     return float(peak_signal_noise_ratio(target, generated, data_range=255))
 
 
 def _ssim_map(generated: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """Returns the H x W structural similarity of two frames, averaged over their channels."""
     return structural_similarity(target, generated, channel_axis=-1, data_range=255, full=True)[1].mean(
         axis=-1, dtype=np.float32
     )
 
 
 def _edge_f1(generated: np.ndarray, target: np.ndarray) -> float:
+    """Returns the F1 score of the Canny edges, where an edge matches any other within one pixel."""
     found, true = (np.stack([canny(rgb2gray(frame)) for frame in video]) for video in (generated, target))
     if not found.any() or not true.any():
         return float(found.any() == true.any())
@@ -96,25 +101,27 @@ def _edge_f1(generated: np.ndarray, target: np.ndarray) -> float:
 
 
 def _flicker(generated: np.ndarray, target: np.ndarray) -> float:
+    """Returns the mean absolute change of the error between consecutive frames, in grey levels."""
     return float(np.abs(np.diff(generated.astype(np.int16) - target, axis=0)).mean())
 
 
 def by_name(clips: Iterable[Mapping[str, float]]) -> dict[str, list[float]]:
-    """Each score's values, over the clips that have it."""
+    """Returns each score's values, over the clips that have it."""
     clips = list(clips)
     names = meanings_of(name for clip in clips for name in clip)
     return {name: values for name in names if (values := [clip[name] for clip in clips if name in clip])}
 
 
 def means(clips: Iterable[Mapping[str, float]]) -> Scores:
+    """Returns each score's mean, over the clips that have it."""
     return {name: float(np.mean(values)) for name, values in by_name(clips).items()}
 
 
 def intervals(clips: Iterable[Mapping[str, float]]) -> dict[str, list[float] | None]:
-    """Student's 95% interval of each mean. One clip gives none."""
+    """Returns Student's 95% interval of each score's mean as [low, high], or None where only one clip has it."""
     return {name: _interval(values) if len(values) > 1 else None for name, values in by_name(clips).items()}
 
 
 def _interval(values: list[float]) -> list[float]:
-    reach = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
-    return [float(np.mean(values) - reach), float(np.mean(values) + reach)]
+    half_width = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+    return [float(np.mean(values) - half_width), float(np.mean(values) + half_width)]

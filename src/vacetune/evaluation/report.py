@@ -17,7 +17,10 @@ MAX_POINTS = 200
 
 
 def first_and_last(rows: Rows) -> dict[str, tuple[float, float]]:
-    """Of each score, among the rows that can be compared with its last. The file's null is NaN again."""
+    """Returns the first and last value of each validation score, among the rows comparable with its last.
+
+    A null in the metrics file becomes NaN.
+    """
     series = {
         name: [math.nan if row[key] is None else row[key] for row in comparable_rows(rows, key)]
         for name, key in ((name, f"val/{name}") for name in _meanings(rows))
@@ -33,9 +36,11 @@ def write_run_report(
     config: Mapping[str, Any],
     evaluation: Mapping[str, Any] | None = None,
 ) -> Path:
-    """Compares the first and last validation, or, given an evaluation, the base model and the adapter.
+    """Writes `report.html` in `folder`, and returns its path.
 
-    `stages` are the folders of sample videos under `folder`, in order. The first and the last are shown.
+    The page compares the first and last validation, or, given an `evaluation`, the base model and the adapter. `stages`
+    are the folders of sample videos under `folder`, in order, of which the first and the last are shown. `rows` are
+    those of the metrics file.
     """
     if evaluation:
         scores = {name: (value, evaluation["adapter"].get(name)) for name, value in evaluation["base"].items()}
@@ -67,7 +72,7 @@ def _meanings(rows: Rows) -> dict[str, str]:
 
 
 def _curves(rows: Rows) -> list[dict[str, Any]]:
-    """For each logged metric, at most `MAX_POINTS` points scaled to [0, 1], and the ends of both axes."""
+    """Returns, for each plotted metric, at most `MAX_POINTS` points scaled to [0, 1], and the ends of both axes."""
     curves = []
     for name in [
         *(f"val/{name}" for name in _meanings(rows)),

@@ -32,13 +32,17 @@ MIN_PANEL_WIDTH, MAX_PANEL_WIDTH = 288, 832
 
 
 def condition_of(recipe: Recipe, encodings: EncodingCache, sampling: SamplingConfig) -> Condition:
+    """Returns the latents and encoded prompts from which a sample of the recipe is generated."""
     text, negative_text = map(encodings.caption, sampling.captions(recipe.caption))
     return Condition(Latents(**encodings.parts(recipe)), Prompts(text, negative_text))
 
 
 @dataclass(frozen=True)
 class Scorer:
-    """Measures held-out loss, and generates and scores samples. All ranks call its methods, and share the clips."""
+    """Measures held-out loss, and generates and scores samples.
+
+    Every rank must call its methods, which divide the clips among the ranks.
+    """
 
     model: ModelConfig
     dataset: PlateDataset
@@ -46,19 +50,24 @@ class Scorer:
     vae: VideoEncoder
     sampling: SamplingConfig
     ranks: Ranks
-    timestep_count: int
+    timestep_count: int  # the number of noise levels at which each clip's loss is measured
     micro_batch_size: int
+    # Gives further scores for a recipe and its generated T x H x W x 3 uint8 video.
     more_scores: Callable[[Recipe, np.ndarray], Scores] = lambda recipe, generated: {}
 
     @property
     def timestep_indices(self) -> list[int]:
+        """The noise levels that are scored: the middles of `timestep_count` equal parts of the model's range."""
         every = timestep_indices_of(self.model)
         return [
             every[(2 * index + 1) * len(every) // (2 * self.timestep_count)] for index in range(self.timestep_count)
         ]
 
     def losses(self, denoiser: Denoiser, cases: Sequence[ValidationCase], with_gains: bool) -> dict[str, Scores]:
-        """By clip id. A swapped recipe gets the same noise as its clip, so that their difference is the swap's."""
+        """Returns the losses of each clip by its id, and with `with_gains` its control gains too.
+
+        A swapped recipe gets the same noise as its clip, so that the swap alone makes their difference.
+        """
         work = [(case.recipe.clip.id, "", case.recipe) for case in cases]
         work += [(case.recipe.clip.id, *item) for case in cases for item in case.swapped.items() if with_gains]
         work += [(case.recipe.clip.id, *item) for case in cases for item in case.other_tasks.items()]
@@ -79,7 +88,10 @@ class Scorer:
     def samples(
         self, denoiser_of: Callable[[ModelConfig], Denoiser], recipes: Sequence[Recipe], folder: Path
     ) -> dict[str, Scores]:
-        """Write a labelled video for each recipe, and score it. By clip id."""
+        """Writes a labelled video of a sample for each recipe into `folder`, and returns the scores by clip id.
+
+        `denoiser_of` gives the denoiser for a model's config, as a model with two experts needs both.
+        """
         numbers = self.ranks.padded_shard(range(len(recipes)))
         conditions = self.ranks.run_together(
             lambda: [condition_of(recipes[number], self.encodings, self.sampling) for number in numbers]
@@ -111,6 +123,7 @@ class Scorer:
 
     @torch.no_grad()
     def _losses(self, denoiser: Denoiser, recipe: Recipe, on_pass: Callable[[str], None]) -> Scores:
+        """Returns one recipe's mean loss, and its loss by band of noise levels and by region."""
         latents, text = self.ranks.run_together(
             lambda: (Latents(**self.encodings.parts(recipe)), self.encodings.caption(recipe.caption))
         )
@@ -142,6 +155,7 @@ class Scorer:
         return {name: value.item() for name, value in scores.items()}
 
     def _write_and_score(self, recipe: Recipe, latents: Tensor, path: Path) -> Scores:
+        """Decodes a sample's latents, writes the video beside its inputs and target, and returns its scores."""
         plates, real = self.dataset[recipe], slice(recipe.real_frames)
         assert plates.target is not None
         generated, views = self.vae.decode(latents), views_of(plates)

@@ -6,7 +6,7 @@ from vacetune.settings import Settings
 
 
 class ValidationConfig(Settings):
-    """How often the model is scored during training, and on how many clips, noise levels and samples."""
+    """The settings for how often training is validated, and on how many clips, noise levels and samples."""
 
     every: NonNegativeInt
     clips: PositiveInt | None
@@ -19,5 +19,8 @@ class ValidationConfig(Settings):
         return bool(self.every) and (step % self.every == 0 or self.is_thorough(step, last_step))
 
     def is_thorough(self, step: int, last_step: int) -> bool:
-        """Whether samples and control gain are made too. They cost far more than the loss."""
+        """Returns whether this step's validation includes samples and control gain.
+
+        They cost far more than the loss.
+        """
         return step == last_step or step % (self.sample_every or self.every) == 0

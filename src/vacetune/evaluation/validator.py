@@ -33,7 +33,7 @@ class Validator:
         return self.config.is_due(step, self.last_step)
 
     def run(self, step: int) -> tuple[Scores, list[Path]]:
-        """The row to log, and the videos that were written."""
+        """Validates the model, and returns the row to log and the videos that were written. Every rank must call it."""
         thorough, videos = self.config.is_thorough(step, self.last_step), self.samples_dir_of(step)
         scores = means(self.scorer.losses(self.denoiser_of(self.scorer.model), self.cases, thorough).values())
         sets = {LOSS_SET: set_id([case.recipe for case in self.cases], [self._targets, self.scorer.timestep_indices])}
