@@ -20,7 +20,10 @@ BYTES_FOR_LIBRARIES = 2**30
 
 
 def device_type(choice: DeviceChoice) -> Literal["cpu", "cuda"]:
-    """Refuses a GPU that torch can't use, because torch itself would only warn and take the CPU."""
+    """Returns the type of device that a value of `trainer.device` stands for on this machine.
+
+    It refuses a GPU that torch can't use, because torch itself would only warn and take the CPU.
+    """
     if choice == "cpu" or (choice == "auto" and os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"):
         return "cpu"
     import torch
@@ -37,7 +40,7 @@ def device_type(choice: DeviceChoice) -> Literal["cpu", "cuda"]:
 
 
 def _why_the_gpu_is_unusable() -> str | None:
-    """None if there is no GPU, or if the user has hidden it."""
+    """Returns a message on why torch can't use the GPU, or None if there is none or the user has hidden it."""
     import torch
 
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
@@ -80,7 +83,7 @@ def prepare_gpu(index: int) -> None:
 
 
 def has_bf16(device: "torch.device") -> bool:
-    """Whether the hardware has bf16 instructions. Emulated bf16 is many times slower than fp32."""
+    """Returns whether the hardware has bf16 instructions. Emulated bf16 is many times slower than fp32."""
     import torch
 
     if device.type == "cuda":
@@ -98,7 +101,7 @@ def device_name(device: "torch.device") -> str:
 
 @contextmanager
 def determinism(deterministic: bool) -> Iterator[None]:
-    """As `set_determinism`, but the caller's own setting comes back afterwards."""
+    """Applies `set_determinism` within the block, and restores the caller's own setting afterwards."""
     import torch
 
     before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
@@ -110,7 +113,7 @@ def determinism(deterministic: bool) -> Iterator[None]:
 
 
 def set_determinism(deterministic: bool) -> None:
-    """Have torch use only kernels that give the same bits each time, or lift that."""
+    """Restricts torch to kernels that give the same bits each time, or lifts that restriction."""
     import torch
 
     # cuBLAS reads this when it starts, which is before any of our work on the GPU.

@@ -13,18 +13,22 @@ from vacetune.distributed.ranks import Ranks
 from vacetune.distributed.watch import Watch
 from vacetune.errors import UserError
 
-# A download or a cache fill can take days. It is the watch that finds a lost rank meanwhile.
+# A download or a cache fill can take days. Meanwhile the heartbeats of `Watch` detect a lost rank.
 _CPU_GROUP_TIMEOUT = timedelta(days=14)
-# A step's collectives wait this much longer than the watch, so that it is the watch that says what happened.
+# A step's collectives wait this much longer than `Watch` does, so that its message says what happened.
 _MARGIN = timedelta(seconds=30)
 
-# By the size of their sequence groups.
+# The results of `join`, by the size of their sequence groups.
 _joined: dict[int, Ranks] = {}
 _watches: list[Watch] = []
 
 
 def join(timeout_minutes: float, device: devices.DeviceChoice = "auto", sequence_parallel: int = 1) -> Ranks:
-    """Join once for the life of the process: a second default process group, for a sweep's next job, can hang."""
+    """Joins the job's process groups, and returns this process's `Ranks`. Every rank must call it.
+
+    It connects only once in the life of the process, because a second default process group, for a sweep's next job,
+    can hang. The arguments are the `trainer` settings of the same names.
+    """
     device_type, timeout = devices.device_type(device), timedelta(minutes=timeout_minutes)
     if not _joined:
         _joined[1] = _connect(timeout, device_type)
@@ -38,6 +42,7 @@ def join(timeout_minutes: float, device: devices.DeviceChoice = "auto", sequence
 
 
 def _in_sequence_groups(ranks: Ranks, size: int, timeout: timedelta) -> Ranks:
+    """Returns `ranks` divided into sequence groups of `size` neighbouring ranks."""
     import torch
 
     if ranks.world_size % size:
@@ -48,7 +53,7 @@ def _in_sequence_groups(ranks: Ranks, size: int, timeout: timedelta) -> Ranks:
     on_cpu, _ = torch.distributed.new_subgroups(size, timeout=_CPU_GROUP_TIMEOUT, backend="gloo")
     on_device, _ = torch.distributed.new_subgroups(size, timeout=timeout + _MARGIN)
     if ranks.device.type == "cuda":
-        # As in `_start_nccl`.
+        # Have NCCL allocate its buffers now, as in `_start_nccl`.
         values = torch.zeros(size * 2**20, device=ranks.device)
         torch.distributed.all_to_all_single(torch.empty_like(values), values, group=on_device)
         torch.cuda.synchronize(ranks.device)
@@ -59,6 +64,7 @@ def _in_sequence_groups(ranks: Ranks, size: int, timeout: timedelta) -> Ranks:
 
 
 def _connect(timeout: timedelta, device_type: str) -> Ranks:
+    """Creates the process groups, starts the heartbeats and prepares the GPU, and returns the `Ranks`."""
     import torch
     from accelerate import PartialState
     from accelerate.utils import check_cuda_p2p_ib_support
@@ -103,14 +109,17 @@ def _require_a_gpu_each(ranks: Ranks) -> None:
 
 
 def _start_nccl(ranks: Ranks) -> None:
-    """NCCL takes its buffers at the first use of each collective. In a first step, no memory would be left for them."""
+    """Runs each collective once, so that NCCL allocates its buffers now.
+
+    It does so at the first use of each, and within a first step no memory would be left for them.
+    """
     import torch
 
     part = torch.zeros(2**20, device=ranks.device)
-    whole = part.repeat(ranks.world_size)
-    torch.distributed.all_reduce(whole)
-    torch.distributed.all_gather(list(whole.chunk(ranks.world_size)), part)
-    torch.distributed.reduce_scatter(part, list(whole.chunk(ranks.world_size)))
+    full = part.repeat(ranks.world_size)
+    torch.distributed.all_reduce(full)
+    torch.distributed.all_gather(list(full.chunk(ranks.world_size)), part)
+    torch.distributed.reduce_scatter(part, list(full.chunk(ranks.world_size)))
     torch.cuda.synchronize(ranks.device)
 
 
@@ -134,7 +143,7 @@ def _close_watch() -> None:
 
 
 def broken_connection(error: BaseException) -> str | None:
-    """What torch says of it in a few words, if the error is that another rank can't be reached."""
+    """Returns torch's reason in a few words if the error is that another rank can't be reached, or else None."""
     torch = sys.modules.get("torch")
     if launcher.world_size() == 1 or not (torch and isinstance(error, RuntimeError)):
         return None

@@ -1,4 +1,4 @@
-"""What the launcher that started this process tells it, before any process group exists."""
+"""Reading the launcher's environment and using its key-value store, both of which need no process group."""
 
 import os
 import secrets
@@ -30,11 +30,12 @@ def ranks_on_host() -> int:
 
 
 def asks_for_fsdp() -> bool:
+    """Returns whether `accelerate launch` was configured to use FSDP."""
     return os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
 
 
 def store(timeout_minutes: float = 30) -> Any:
-    """torch's key-value store for this job. The first call waits that long for all ranks to arrive."""
+    """Returns torch's key-value store for this job. The first call waits up to the timeout for all ranks to arrive."""
     import torch.distributed
 
     if not _stores:
@@ -54,7 +55,10 @@ def store(timeout_minutes: float = 30) -> Any:
 
 
 def _wait_for_the_first_rank(seconds: float) -> None:
-    """torch would wait too, but it prints a C++ stack for each of its tries that fails."""
+    """Waits until the first rank's store accepts connections, or raises `OSError` after `seconds`.
+
+    torch would wait too, but it prints a C++ stack for each of its tries that fails.
+    """
     deadline = time.monotonic() + seconds
     while True:
         try:
@@ -66,7 +70,10 @@ def _wait_for_the_first_rank(seconds: float) -> None:
 
 
 def launch_id(timeout_minutes: float) -> str:
-    """The name of a new run folder. Ranks read their clocks at different times, so all take the first rank's."""
+    """Returns the name for a new run folder. Every rank must call it.
+
+    Ranks read their clocks at different times, so all take the first rank's name.
+    """
     name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     if world_size() == 1:
         return name
@@ -76,12 +83,12 @@ def launch_id(timeout_minutes: float) -> str:
 
 
 def report_once(message: str) -> None:
-    """Print a last word from just one of the ranks that have it to say."""
+    """Prints a final message to stderr from just one of the ranks that report it."""
     first = True
     with suppress(RuntimeError):  # the store may have gone with the rank that held it
         first = not _stores or store().add(digest(message), 1) == 1
     if first:
         print(message, file=sys.stderr, flush=True)
     if world_size() > 1:
-        # The launcher kills every rank when one exits, so let the others speak first.
+        # The launcher kills every rank when one exits, so let the others print first.
         time.sleep(1)

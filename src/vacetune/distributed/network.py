@@ -11,7 +11,10 @@ from vacetune.errors import UserError
 
 
 def own_address() -> str:
-    """Collective. It is a loopback address only if all ranks are on this machine."""
+    """Returns the IP address at which the other ranks can reach this one. Every rank must call it.
+
+    It is a loopback address only if all ranks are on this machine.
+    """
     own, store = _address_towards(os.environ["MASTER_ADDR"]), launcher.store()
     store.set(f"address/{launcher.rank()}", own)
     if not ip_address(own).is_loopback:
@@ -23,14 +26,20 @@ def own_address() -> str:
 
 
 def name_interface(address: str) -> None:
-    """Left alone, gloo listens on whatever the machine's name stands for."""
+    """Points gloo at the network interface that has `address`, unless the user has named one.
+
+    Otherwise gloo listens on whatever the machine's name resolves to.
+    """
     for name, addresses in psutil.net_if_addrs().items():
         if address in (each.address for each in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
 
 
 def _address_towards(host: str) -> str:
-    """Connecting a UDP socket sends nothing, but has the system choose the route."""
+    """Returns the local address from which this machine reaches `host`.
+
+    It connects a UDP socket, which sends nothing but has the system choose the route.
+    """
     try:
         # IPv4 comes first, as it does for gloo.
         family, *_, destination = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM), key=lambda each: each[0])

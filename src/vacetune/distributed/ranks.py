@@ -17,7 +17,7 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process's place among those of the job.
+    """This process's place among those of the job, with the operations by which they work together.
 
     A method that exchanges anything is collective: every rank must call it, in the same order. With one rank they all
     work without a process group.
@@ -42,12 +42,12 @@ class Ranks:
         return self.rank == 0
 
     def shard(self, items: Sequence[Item]) -> Sequence[Item]:
-        """This rank's share of the items: every `world_size`-th one."""
+        """Returns this rank's shard of the items: every `world_size`-th one."""
         return items[self.rank :: self.world_size]
 
     @property
     def sequence_group(self) -> "Ranks":
-        """The neighbouring ranks that share each sample's tokens with this one. They all get the same samples."""
+        """The neighbouring ranks, this one included, that split each sample's tokens. All get the same samples."""
         return self.sequence or Ranks(device_name=self.device_name)
 
     @property
@@ -57,20 +57,23 @@ class Ranks:
 
     @property
     def replica(self) -> int:
-        """The number of this rank's sequence group."""
+        """The index of this rank's sequence group, from 0."""
         return self.rank // self.sequence_group.world_size
 
     def replica_shard(self, items: Sequence[Item]) -> Sequence[Item]:
-        """The share of this rank's sequence group, for work that goes through the denoiser."""
+        """Returns the shard of this rank's sequence group, for work that goes through the denoiser."""
         return items[self.replica :: self.replicas]
 
     def padded_shard(self, items: Sequence[Item]) -> list[Item]:
-        """As `replica_shard`, but padded with repeats, because a sharded model needs as many passes from each rank."""
+        """Returns `replica_shard`, padded at its end with repeated items to the same length on every rank.
+
+        A sharded model needs the same number of passes from each rank.
+        """
         places = range(self.replica, -(-len(items) // self.replicas) * self.replicas, self.replicas)
         return [items[place % len(items)] for place in places]
 
     def gather(self, value: Item) -> list[Item]:
-        """Every rank's value, in rank order."""
+        """Returns every rank's value, in rank order. The values must be picklable."""
         if self.world_size == 1:
             return [value]
         import torch.distributed
@@ -84,7 +87,10 @@ class Ranks:
         self.gather(None)
 
     def run_on_all(self, work: Callable[[], Item]) -> list[Item]:
-        """Run `work` on every rank and wait for all. A mistake, a disk error or a stop on one is raised on all."""
+        """Runs `work` on every rank, and returns all their results in rank order.
+
+        A `UserError`, `OSError` or `Stopped` on one rank is raised on all.
+        """
         if self.world_size == 1:
             return [work()]
         try:
@@ -100,7 +106,7 @@ class Ranks:
         return [result for result, _ in outcomes]
 
     def run_together(self, work: Callable[[], Item]) -> Item:
-        """As `run_on_all`, but each rank keeps its own result, so it may be large."""
+        """Runs `work` as `run_on_all` does, but returns only this rank's result, which may therefore be large."""
         results: list[Item] = []
         self.run_on_all(lambda: results.append(work()))
         return results[0]
@@ -111,7 +117,7 @@ class Ranks:
         return results[0]
 
     def run_in_groups(self, work: Callable[[], Item]) -> list[Item]:
-        """As `run_on_all`, for work in which each sequence group calls the denoiser at its own pace."""
+        """Runs `work` as `run_on_all` does, where each sequence group calls the denoiser at its own pace."""
         return self.run_on_all(lambda: self.sequence_group.run_together(work))
 
     def agree_to_go_on(self) -> None:
@@ -130,6 +136,7 @@ class Ranks:
 
 
 def _leave_token(folder: Path) -> str:
+    """Creates an empty file with a random name in `folder`, and returns the name."""
     folder.mkdir(parents=True, exist_ok=True)
     token = folder / f".seen-{secrets.token_hex(8)}"
     token.touch()

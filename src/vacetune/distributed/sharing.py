@@ -1,4 +1,4 @@
-"""Sharing work among the ranks as they become free."""
+"""Dividing work among the ranks as they become free."""
 
 import secrets
 from collections.abc import Iterator, Sequence
@@ -11,22 +11,24 @@ from vacetune.distributed.ranks import Ranks
 
 @dataclass(frozen=True)
 class WorkQueue:
-    """Numbered pieces of work, each of which is done by one sequence group.
+    """A work-stealing queue of numbered pieces of work, each of which is done by one sequence group.
 
-    Each group starts on a run of neighbouring pieces with about its part of the cost. When that is done, it takes what
-    the others have not begun, from the ends of their runs. Taking a piece is no collective, so nobody waits.
+    Each group starts on its own segment of consecutive pieces, and the segments cost about the same. When that is done,
+    it takes what the others have not begun, from the ends of their segments. Taking a piece is not a collective, so
+    nobody waits.
     """
 
     ranks: Ranks
-    runs: list[list[int]]  # for each group
-    reserved: frozenset[int]  # the first pieces of each run, which no other group takes
-    name: str  # in the ranks' store
+    runs: list[list[int]]  # the segment of each group, as the numbers of its pieces
+    reserved: frozenset[int]  # the first pieces of each segment, which no other group takes
+    name: str  # the prefix of this queue's keys in the launcher's store
 
     @classmethod
     def of(cls, costs: Sequence[float], ranks: Ranks, head_start: float = 0) -> "WorkQueue":
-        """Collective. `costs` has one positive number for each piece.
+        """Returns a queue with a piece for each of the `costs`, which must be positive. Every rank must call it.
 
-        A group that reads ahead asks at once for pieces of the cost `head_start`. They stay its own if it is late.
+        `head_start` is the cost of the pieces that a group asks for at once because it reads ahead. Those are reserved
+        for it, even if it starts late.
         """
         runs, total = [list[int]() for _ in range(ranks.replicas)], sum(costs)
         starts = [0, *accumulate(costs)]
@@ -41,7 +43,7 @@ class WorkQueue:
         return self.runs[self.ranks.replica]
 
     def __iter__(self) -> Iterator[int]:
-        """The pieces that fall to this group, each taken only when it is asked for. All its ranks get the same."""
+        """Yields the pieces that fall to this group, taking each only when asked. All its ranks get the same."""
         me, groups = self.ranks.replica, self.ranks.replicas
         yield from (number for number in self.own if groups == 1 or self._taker(number) == me)
         for other in ((me + step) % groups for step in range(1, groups)):
@@ -52,5 +54,5 @@ class WorkQueue:
                     yield number
 
     def _taker(self, number: int) -> int:
-        """The group that asked for the piece first, which is this one if none has."""
+        """Tries to take a piece, and returns the group that asked for it first, which is this one if none has."""
         return int(launcher.store().compare_set(f"{self.name}/{number}", "", str(self.ranks.replica)))

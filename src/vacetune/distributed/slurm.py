@@ -27,7 +27,10 @@ def adopt_tasks() -> None:
 
 
 def variables_of_step(slurm: Mapping[str, str]) -> dict[str, str]:
-    """Empty for a single task, for a batch script itself, and for the shell of `srun --pty`."""
+    """Returns torch's launcher variables, such as RANK and MASTER_ADDR, for the Slurm environment `slurm`.
+
+    The result is empty for a single task, for a batch script itself, and for the shell of `srun --pty`.
+    """
     if int(slurm.get("SLURM_STEP_NUM_TASKS", "1")) == 1 or "SLURM_PTY_PORT" in slurm:
         return {}
     # As in 4(x2),3.

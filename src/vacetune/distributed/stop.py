@@ -18,23 +18,26 @@ _is_deferred = False
 
 
 def note(number: int) -> None:
-    """Any thread may call this, also for a signal that reached another rank."""
+    """Records that a stop signal has arrived, here or at another rank. Any thread may call it."""
     _received.append(number)
 
 
 def pending() -> int:
-    """The signal that has yet to be obeyed, or 0. One that asks for a requeue comes before the others."""
+    """Returns the signal that has yet to be obeyed, or 0. One that asks for a requeue comes before the others."""
     return min(_received, key=lambda number: number not in (signal.SIGUSR1, signal.SIGUSR2), default=0)
 
 
 def raise_if_stopped() -> None:
-    """Call this between pieces of work, within `Ranks.run_on_all` so that all ranks stop together."""
+    """Raises `Stopped` if a stop signal is pending within `deferred_stops`.
+
+    Call it between pieces of work, within `Ranks.run_on_all` so that all ranks stop together.
+    """
     if _is_deferred and (number := pending()):
         raise Stopped(number)
 
 
 def until_stopped(items: Iterable[Item]) -> Iterator[Item]:
-    """Calls `raise_if_stopped` before each item is made."""
+    """Yields the items, and calls `raise_if_stopped` before each is made."""
     raise_if_stopped()
     for item in items:
         yield item
@@ -43,7 +46,7 @@ def until_stopped(items: Iterable[Item]) -> Iterator[Item]:
 
 @contextmanager
 def deferred_stops() -> Iterator[None]:
-    """Meanwhile a stop signal waits for `raise_if_stopped`. A second Ctrl-C doesn't wait."""
+    """Defers stop signals within the block until `raise_if_stopped` is called. A second Ctrl-C acts at once."""
     global _is_deferred
     was_interrupted = False
 
@@ -67,7 +70,7 @@ def deferred_stops() -> Iterator[None]:
 
 @contextmanager
 def handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
-    """Meanwhile the stop signals go to `handler`. Only the main thread can arrange that."""
+    """Sends the stop signals to `handler` within the block. It does nothing except on the main thread."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -24,7 +24,8 @@ _LEAST_PATIENCE = 10.0
 _MESSAGE = struct.Struct("!HH")  # its kind, and a signal's or a rank's number
 _TOKEN_BYTES = 16
 
-# Is told which rank was lost and how, on the watch's thread. It has to end the process, which only a command may do.
+# Called on the heartbeat thread with a text that says which rank was lost and how. It has to end the process, which
+# only a command may do, so the command line replaces this default.
 on_loss: Callable[[str], None] = lambda cause: None  # noqa: E731
 
 
@@ -36,7 +37,11 @@ class _Kind(IntEnum):
 
 
 class Watch:
-    """Collective. It runs from its creation until `close`."""
+    """The heartbeat thread of one rank, which runs from its creation until `close`. Every rank must create one.
+
+    `address` is this rank's IP address. A rank counts as lost once it has been silent for `timeout` seconds, or for
+    `_LEAST_PATIENCE` if that is longer.
+    """
 
     def __init__(self, ranks: Ranks, address: str, timeout: float) -> None:
         self._patience, self._is_hub = max(timeout, _LEAST_PATIENCE), ranks.is_main
@@ -53,7 +58,7 @@ class Watch:
         threading.Thread(target=self._run, name="vacetune-watch", daemon=True).start()
 
     def close(self) -> None:
-        """Say that this rank ends on purpose. The others then have the timeout in which to end too."""
+        """Stops the thread, and tells the peers that this rank ends on purpose. They have the timeout to end too."""
         self._closed.set()
         signal.set_wakeup_fd(self._earlier_wakeup)
         self._tell_peers(_Kind.GOODBYE)
@@ -73,6 +78,7 @@ class Watch:
             on_loss(cause)
 
     def _beat(self, elapsed: float) -> str | None:
+        """Sends a heartbeat and adds `elapsed` seconds to each peer's silence. Returns the cause if one is lost."""
         self._tell_peers(_Kind.BEAT)
         for rank in self._silence:
             self._silence[rank] += elapsed
@@ -81,6 +87,7 @@ class Watch:
         return None
 
     def _hear(self, rank: int) -> str | None:
+        """Handles one message from `rank`. Returns the cause if it shows that a rank is lost."""
         try:
             kind, number = _MESSAGE.unpack(self._peers[rank].recv(_MESSAGE.size))
         except (OSError, struct.error):
@@ -111,7 +118,10 @@ class Watch:
 
 
 def _connections(ranks: Ranks, address: str, timeout: float) -> dict[int, socket.socket]:
-    """By rank. The first rank has one to each of the others, and listens only until they have all come."""
+    """Connects the ranks, and returns this one's sockets by the rank at their other end.
+
+    The first rank has one to each of the others, and listens only until they have all come.
+    """
     peers: dict[int, socket.socket] = {}
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     with socket.socket(family) as server:
