@@ -18,13 +18,13 @@ MAX_TEXT_BYTES = 2**20
 
 
 def visible_entries(folder: Path) -> list[Path]:
-    """A folder's entries in natural order, without hidden files and archive litter."""
+    """Returns a folder's entries in natural order, without hidden files and `__MACOSX`."""
     entries = (path for path in folder.iterdir() if not path.name.startswith(".") and path.name != "__MACOSX")
     return natsorted(entries, key=lambda path: (path.name, [ord(letter) for letter in path.name]), alg=ns.IGNORECASE)
 
 
 def folders_under(root: Path, _ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """`root` and every folder below it, through links, in natural order."""
+    """Yields `root` and every folder below it in natural order, following links except those that form a cycle."""
     real = root.resolve()
     if real in _ancestors:
         return
@@ -37,7 +37,7 @@ def folders_under(root: Path, _ancestors: frozenset[Path] = frozenset()) -> Iter
 
 
 def files_by_name(folder: Path) -> dict[str, Path]:
-    """A folder's files under their lower-case names. Of two that differ only in case, the lower-case one wins."""
+    """Returns a folder's files by lower-case name. Of two that differ only in case, the lower-case one wins."""
     paths = sorted(
         (path for path in visible_entries(folder) if not path.is_dir()), key=lambda path: path.name.islower()
     )
@@ -45,7 +45,7 @@ def files_by_name(folder: Path) -> dict[str, Path]:
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
-    """A user's UTF-8 file of at most `limit` bytes. Any fault is a `UserError` that names the file."""
+    """Returns the text of a UTF-8 file of at most `limit` bytes. Any fault is a `UserError` that names the file."""
     try:
         if path.stat().st_size > limit:
             raise UserError(f"{path} is larger than the limit of {limit >> 20} MiB. Is it the right file?")
@@ -61,6 +61,7 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
 
 
 def parse_json(text: str, where: str) -> Any:
+    """Returns the value of a JSON text, or raises a `UserError` that names `where` it came from."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -72,12 +73,12 @@ def read_json(path: Path, limit: int = MAX_TEXT_BYTES) -> Any:
 
 
 def digest(value: Any) -> str:
-    """A digest of any JSON value."""
+    """Returns the SHA-256 of any JSON value in hex. The order of a mapping's keys doesn't matter."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def file_digest(path: Path) -> str:
-    """Of a file's bytes, or of those of a folder's files in their order."""
+    """Returns the SHA-256 of a file in hex. For a folder, it covers the files' suffixes and bytes in their order."""
     if path.is_dir():
         return digest([(each.suffix, file_digest(each)) for each in visible_entries(path) if each.is_file()])
     with path.open("rb") as file:
@@ -94,14 +95,17 @@ def flush(path: Path) -> None:
 
 
 def scratch_beside(path: Path) -> Path:
-    """A hidden name on the same filesystem, so that a rename to `path` is atomic."""
+    """Returns a new hidden path in the folder of `path`, so that a rename to `path` is atomic. It makes the folder."""
     path.parent.mkdir(parents=True, exist_ok=True)
     return path.with_name(f".partial-{uuid.uuid4().hex}{path.suffix}")
 
 
 @contextmanager
 def atomic_write(path: Path, durable: bool = True) -> Iterator[Path]:
-    """Yield a scratch path that becomes `path` only if the block succeeds."""
+    """Yields a scratch path that becomes `path` only if the block succeeds.
+
+    With `durable`, the file and its name are flushed to the disk, so that they survive a power cut.
+    """
     scratch = scratch_beside(path)
     try:
         yield scratch
@@ -115,6 +119,7 @@ def atomic_write(path: Path, durable: bool = True) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str, durable: bool = True) -> None:
+    """Writes a UTF-8 file atomically. `durable` is as in `atomic_write`."""
     with atomic_write(path, durable) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
 
@@ -124,5 +129,6 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def require_version(path: Path, found: Any, newest: int) -> None:
+    """Raises a `UserError` unless the format version `found` in `path` is an integer of at most `newest`."""
     if not isinstance(found, int) or found > newest:
         raise UserError(f"{path} has format version {found}, and this vacetune reads up to {newest}. Upgrade vacetune.")

@@ -1,4 +1,4 @@
-"""Folders that may lie on the Hugging Face hub."""
+"""Finding a local folder, or downloading it from the Hugging Face hub."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +8,7 @@ from vacetune.errors import UserError
 
 
 def local_copy(place: Path, key: str, kind: str) -> Path:
-    """The folder that a `FolderOrHubName` stands for, which is downloaded if need be.
+    """Returns the folder that a `FolderOrHubName` stands for, which is downloaded if need be.
 
     `key` is the setting that gave it, and `kind` is `model` or `dataset`.
     """

@@ -11,11 +11,14 @@ from typing import Any
 
 from vacetune.storage.files import digest, file_digest, visible_entries, write_text
 
-CLOCK_TICK = 0.02
+CLOCK_TICK = 0.02  # seconds
 
 
 def stamp(paths: Iterable[Path]) -> str:
-    """Changes whenever one of the files, or a file in one of the folders, is written, replaced, added or removed."""
+    """Returns a digest of the paths' sizes, times and inodes, without reading their contents.
+
+    It changes whenever one of the files, or a file in one of the folders, is written, replaced, added or removed.
+    """
     return digest([(str(path), _status(path)) for path in paths])
 
 
@@ -34,14 +37,21 @@ def _status(path: Path) -> Any:
 
 @dataclass(frozen=True)
 class Memo:
-    """Answers about files, stored under `folder`. With `refresh`, each is worked out again."""
+    """A cache of results that were computed from files, stored under `folder`.
+
+    With `refresh`, each result is computed again. With `is_read_only`, new ones are not stored.
+    """
 
     folder: Path
     refresh: bool = False
     is_read_only: bool = False
 
     def recall(self, question: Any, paths: Iterable[Path], work_out: Callable[[], Any]) -> Any:
-        """The JSON value that `work_out` gave for this question about these files."""
+        """Returns the result of `work_out`, from the cache if the files at `paths` are unchanged.
+
+        `question` is a JSON value that names the computation. The result must be a JSON value too, and always comes
+        back as JSON reads it, so a tuple becomes a list.
+        """
         key = digest([question, stamp(paths)])
         note = self.folder / "memo" / key[:2] / f"{key}.json"
         if not self.refresh:

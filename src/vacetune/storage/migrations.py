@@ -58,7 +58,7 @@ MOVED_CLASSES: Mapping[str, str] = {
 
 
 def migrate_record(stored: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """The contents of a `run.json` of any released version, in today's form."""
+    """Returns the contents of a `run.json` of any released version in the current form."""
     require_version(path, stored["format_version"], RUN_VERSION)
     config = migrate_config({**ADDED_SECTIONS, **stored["config"]})
     record = {**stored, "format_version": RUN_VERSION, "config": config}
@@ -69,14 +69,14 @@ def migrate_record(stored: Mapping[str, Any], path: Path) -> dict[str, Any]:
 
 
 def migrate_adapter_metadata(stored: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """The `vacetune` metadata of an adapter file of any released version, in today's form."""
+    """Returns the `vacetune` metadata of an adapter file of any released version in the current form."""
     require_version(path, stored.get("format_version"), ADAPTER_VERSION)
     preprocessing = migrate_config(stored.get("preprocessing", {}))
     return {**stored, "format_version": ADAPTER_VERSION, "preprocessing": preprocessing}
 
 
 def migrate_render_settings(stored: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """The contents of a `render.json` of any released version, in today's form.
+    """Returns the contents of a `render.json` of any released version in the current form.
 
     Version 1 has its config sections beside its other entries, and version 2 has them under `config`.
     """
@@ -89,7 +89,9 @@ def migrate_render_settings(stored: Mapping[str, Any], path: Path) -> dict[str, 
 
 
 def migrate_manifest_row(row: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
-    """A manifest row of any released version, in today's form. `config` is that of the folder's `render.json`.
+    """Returns a render's manifest row of any released version in the current form.
+
+    `config` is that of the folder's `render.json`.
 
     A kill can leave rows of two versions in one manifest, so this goes by a row's keys.
     """
@@ -100,7 +102,7 @@ def migrate_manifest_row(row: Mapping[str, Any], config: Mapping[str, Any]) -> d
 
 
 def migrate_config(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A stored config, or some of its sections, with today's keys and class paths."""
+    """Returns a stored config, or some of its sections, with the current keys and class paths."""
     config = _with_present_targets(stored)
     for key, value in ADDED_KEYS.items():
         section, name = key.split(".")
@@ -110,10 +112,12 @@ def migrate_config(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def present_target(target: str) -> str:
+    """Returns the current path of a class that a stored `_target_` names."""
     return MOVED_CLASSES.get(target, target)
 
 
 def first_target(target: str) -> str:
+    """Returns the path that a class had when it was first released, given its current one."""
     return next((first for first, present in MOVED_CLASSES.items() if present == target), target)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    """Writes the tensors, from any device, as a safetensors file. A failure is raised as `OSError`."""
     # safetensors makes files that only their owner can read, which breaks a folder that a team shares.
     path.touch()
     usual_mode = path.stat().st_mode
@@ -22,7 +23,7 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, 
 
 
 def tensors_digest(tensors: Mapping[str, Tensor], salt: str = "") -> str:
-    """A SHA-256 of the tensors' names, dtypes, shapes and bytes."""
+    """Returns a SHA-256 of `salt` and the tensors' names, dtypes, shapes and bytes."""
     digest = hashlib.sha256(salt.encode())
     for name in sorted(tensors):
         tensor = tensors[name].detach().cpu().contiguous()

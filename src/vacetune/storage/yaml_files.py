@@ -11,7 +11,10 @@ from vacetune.storage.files import read_text
 
 
 class _TextLoader(yaml.SafeLoader):
-    """Leaves each value as it was typed, because YAML would read a look named `no` as false and `010` as 8."""
+    """A YAML loader that keeps scalars as text, and refuses a key that is given twice.
+
+    Plain YAML would read a look named `no` as false and `010` as 8.
+    """
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}
 
@@ -31,7 +34,7 @@ _TextLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile(r"^<<$")
 
 
 def read_yaml(path: Path) -> Any:
-    """Lists, mappings, text and None. Any fault is a `UserError` that names the line."""
+    """Returns a YAML file as lists, mappings, text and None. Any fault is a `UserError`, with its line if known."""
     try:
         return yaml.load(read_text(path), _TextLoader)
     except yaml.MarkedYAMLError as error:
@@ -45,12 +48,12 @@ def read_yaml(path: Path) -> Any:
 
 
 def with_plain_keys(section: Any) -> Any:
-    """A mapping with its keys in lower case and with underscores, or anything else as it is."""
+    """Returns a mapping with lower-case keys, in which spaces and hyphens are `_`. Anything else is unchanged."""
     if not isinstance(section, dict):
         return section
     return {re.sub(r"[\s-]+", "_", key.strip().lower()): value for key, value in section.items()}
 
 
 def as_list(value: Any) -> Any:
-    """A value that may be one item, a list of them or empty, as a list."""
+    """Returns a value that may be one item, a list of them or empty, as a list."""
     return value if isinstance(value, list) else [value] * bool(value)
