@@ -93,6 +93,9 @@ def _launch(command: str, words: list[str]) -> None:
 
 
 def _launch_id(typed: list[str]) -> str:
-    """The ranks meet before a config is composed, so only a timeout that was typed applies to that."""
+    """Returns the name of this launch, which is the same on all ranks.
+
+    The ranks meet before a config is composed, so only a timeout that was typed applies to that.
+    """
     minutes = overrides.value_of("trainer.timeout_minutes", typed)
     return launcher.launch_id(minutes if isinstance(minutes, int | float) else 30)

@@ -9,11 +9,11 @@ from vacetune.errors import UserError
 class Command(NamedTuple):
     """A command's help, and the arguments that it must have and may have."""
 
-    does: str
+    does: str  # its line in the help
     example: str
     needs: tuple[str, ...] = ()
     takes: tuple[str, ...] = ()
-    is_inference: bool = False  # it shows a stored run's adapter data, which may be new
+    is_inference: bool = False  # it runs a trained model, perhaps on data other than the run's own
 
 
 RENDER_ARGUMENTS = ("run", "looks", "format", "partner", "clips", "all_clips", "out")
@@ -92,6 +92,7 @@ def require_arguments(name: str, typed: set[str]) -> None:
 
 
 def command_help(name: str) -> str:
+    """Returns the text of `vacetune NAME --help`."""
     command = COMMANDS[name]
     arguments = [*(f"{key}=..." for key in command.needs), *(f"[{key}=...]" for key in command.takes)]
     return "\n".join(
@@ -105,6 +106,7 @@ def command_help(name: str) -> str:
 
 
 def help_text(groups: Mapping[str, Sequence[str]]) -> str:
+    """Returns the text of `vacetune --help`. `groups` lists the options of each config group."""
     commands = [f"  {name:11}{each.does}\n{'':15}vacetune {name} {each.example}" for name, each in COMMANDS.items()]
     options = [
         f"  {group:12}{', '.join(option + '*' * (_DEFAULTS.get(group) == option) for option in options)}"

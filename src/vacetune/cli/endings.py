@@ -16,12 +16,15 @@ from vacetune.errors import Stopped
 
 _SHOW_CURSOR = "\n\x1b[?25h"
 # Whichever thread takes it ends the process, so there is only one last line.
-_last_word = threading.RLock()
+_exit_lock = threading.RLock()
 
 
 @dataclass(frozen=True)
 class Endings:
-    """`resume_command` is asked when the job ends, because a run has no record to resume from at first."""
+    """The handlers that end a job after a stop signal or the loss of another rank.
+
+    `resume_command` is called only when the job ends, because a run has no record to resume from at first.
+    """
 
     resume_command: Callable[[], str]
     # Taken now, before our own handlers replace submitit's.
@@ -29,7 +32,10 @@ class Endings:
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
-        """Outside `deferred_stops` there is nothing to save, so a signal ends the job at once."""
+        """Installs the handlers for the block.
+
+        Outside `deferred_stops` there is nothing to save, so a signal ends the job at once.
+        """
         watch.on_loss = self.after_losing
         try:
             with stop.handled_by(self._on_signal):
@@ -43,7 +49,7 @@ class Endings:
             raise
 
     def after_losing(self, cause: str) -> NoReturn:
-        """Any thread may call this."""
+        """Ends the process at once because another rank is lost, as `cause` says. Any thread may call it."""
         if number := stop.pending():  # which is what ended the other rank
             self._stop_at_once(number)
         _exit_at_once(f"Error: Rank {launcher.rank()} ends, because {cause}. To resume: {self.resume_command()}", 1)
@@ -54,14 +60,17 @@ class Endings:
         self._stop_at_once(number)
 
     def _stop_at_once(self, number: int) -> NoReturn:
-        with _last_word, _stop_signals_ignored():
+        with _exit_lock, _stop_signals_ignored():
             status = 128 + number
             with suppress(Exception):  # submitit has logged why it won't requeue
                 status = self.requeue(number)
             _exit_at_once(self._stopped_line(Stopped(number)), status)
 
     def _after_saving(self, stopped: Stopped) -> NoReturn:
-        """Every rank is here. None leaves before the requeue, or its launcher might kill the rank that asks for it."""
+        """Ends the job after an orderly stop, and requeues it if the signal asks for that. Every rank must call it.
+
+        No rank leaves before the requeue, or its launcher might kill the rank that asks for it.
+        """
         with _stop_signals_ignored():
             if launcher.rank() == 0:
                 print(self._stopped_line(stopped), file=sys.stderr, flush=True)
@@ -75,13 +84,16 @@ class Endings:
 
 
 def _stop_signals_ignored() -> AbstractContextManager[None]:
-    """Slurm answers a requeue with SIGTERM."""
+    """Returns a context that ignores the stop signals, because Slurm answers a requeue with SIGTERM."""
     return stop.handled_by(lambda number, frame: None)
 
 
 def _exit_at_once(line: str, status: int) -> NoReturn:
-    """With no clean-up, which could wait for a lost rank. All that we write appears whole or not at all."""
-    with _last_word:
+    """Prints `line` and exits with no clean-up, which could wait for a lost rank.
+
+    That is safe because files are written atomically.
+    """
+    with _exit_lock:
         with suppress(OSError, RuntimeError):  # the terminal may be gone, or this signal came in the middle of a print
             sys.stdout.flush()
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""What a command is given."""
+"""The config, arguments and output folder that a command is given."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -34,6 +34,7 @@ class Job:
 
     @classmethod
     def from_hydra(cls, command: str, composed: DictConfig, overrides: list[str], started: float) -> "Job":
+        """Returns the job that Hydra is running, from its composed config and the overrides that the user typed."""
         context, typed = HydraConfig.get(), frozenset(map(key_of, overrides))
         is_inference = COMMANDS[command].is_inference or bool(typed & set(RENDER_ARGUMENTS) and command == "preflight")
         config = load_config(*overrides, for_inference=is_inference, composed=composed)
@@ -61,4 +62,5 @@ class Job:
 
     @property
     def names_data(self) -> bool:
+        """Whether the command line names a dataset, in place of that of a stored run."""
         return bool(self.typed & _KEYS_THAT_NAME_DATA)

@@ -13,7 +13,7 @@ from vacetune.distributed import joining, launcher
 
 
 def explained(error: Exception) -> str:
-    """An error of Hydra's or of the operating system's, reworded with what to do about it."""
+    """Returns an error's message. One from Hydra or the operating system is reworded to say what to do."""
     message = str(error)
     if isinstance(error, OverrideParseException):
         key, _, value = error.override.partition("=")
@@ -34,6 +34,7 @@ def explained(error: Exception) -> str:
 
 
 def exit_with(message: str, status: int) -> NoReturn:
+    """Prints the message from one rank, leaves the job without waiting for the others, and exits with `status`."""
     launcher.report_once(f"Error: {message}" if status == 1 else message)
     joining.leave(together=False)
     sys.exit(status)

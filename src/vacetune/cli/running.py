@@ -32,7 +32,11 @@ _BOOKKEEPING = {".hydra", ".lock"}
 
 
 def run_job(command: str, composed: DictConfig, added: set[str]) -> float | None:
-    """Returns what a sweeper minimises. `added` are the keys of the overrides that the user didn't type."""
+    """Runs one job of a command, and returns the value that a sweeper minimises, if there is one.
+
+    `added` are the keys of the overrides that the user didn't type. A job that fails while its sweep goes on gives
+    infinity.
+    """
     started = time.monotonic()
     from vacetune.cli.job import Job
     from vacetune.runs.folder import RunFolder
@@ -77,7 +81,10 @@ def _remove_if_unused(folder: Path) -> None:
 
 
 def _run_submitted(run: Callable[[], float | None], folder: Path) -> float | None:
-    """As the only job of this process, whose driver waits for a result from each rank."""
+    """Runs a job that submitit started, and returns its result, or infinity after recording its failure.
+
+    It is the only job of this process, and the sweep's driver waits for a result from each rank.
+    """
     slurm.adopt_tasks()
     if launcher.rank() == 0:
         (folder / submitit_job.FAILURE_FILE).unlink(missing_ok=True)
@@ -101,6 +108,7 @@ def _run_submitted(run: Callable[[], float | None], folder: Path) -> float | Non
 
 
 def _resume_command(command: str, folder: "RunFolder", typed: list[str], config_dirs: list[str]) -> str:
+    """Returns the command line that continues this job, or starts it again if it has no run record."""
     if command == "train" and folder.has_record:
         return console.command("train", resume=folder.path)
     words = [command, *(f"--config-dir={path}" for path in config_dirs), *map(without_our_quotes, typed)]

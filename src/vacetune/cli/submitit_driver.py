@@ -1,4 +1,4 @@
-"""In the process that submits a sweep's jobs to Slurm and waits for them: their memory, states and faults."""
+"""Support for the driver, the process that submits a sweep's jobs to Slurm: their memory, states and faults."""
 
 import re
 import shutil
@@ -19,7 +19,10 @@ _LOG_LINES = 10
 
 
 def host_memory_gb(*, _root_: DictConfig) -> int:
-    """What one node of a job needs. A sweep's jobs all ask for the same, so the largest of its models decides."""
+    """Returns the GB of host memory that one node of a job needs. It is an OmegaConf resolver.
+
+    A sweep's jobs all ask for the same, so the largest of its models decides.
+    """
     swept = {key_of(each): each.partition("=")[2] for each in _root_.hydra.overrides.task}
     names = set(re.findall(r"\w+", swept.get("model", ""))) & set(options_of("model"))
     models = [_root_.model, *(OmegaConf.load(CONF / f"model/{name}.yaml") for name in names)]
@@ -51,6 +54,7 @@ def driving_slurm() -> Iterator[None]:
 
 
 def _without_result(message: str) -> str:
+    """Rewords submitit's message about a job that left no result, and adds the end of that job's log."""
     found = re.match(r"Job (\S+) .* with path (.+)_result\.pkl\n.*\(state: (.*)\)", message)
     if not found:
         return message
@@ -62,7 +66,10 @@ def _without_result(message: str) -> str:
 
 
 def _job_watcher() -> Any:
-    """submitit asks only `sacct`, so on a cluster with no accounting it would wait for a killed job for ever."""
+    """Returns a submitit job watcher that falls back on `squeue` where the cluster has no accounting.
+
+    submitit's own asks only `sacct`, so there it would wait for a killed job for ever.
+    """
     from submitit.slurm.slurm import SlurmInfoWatcher
 
     class Watcher(SlurmInfoWatcher):

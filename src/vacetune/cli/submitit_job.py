@@ -1,4 +1,4 @@
-"""Within a job that submitit started: requeueing it, and having its failure show in Slurm and in its driver."""
+"""Support for a job that submitit started: requeueing it, and reporting its failure to Slurm and to its driver."""
 
 import atexit
 import os
@@ -12,12 +12,15 @@ FAILURE_FILE = "failure.txt"
 
 
 def is_launcher(launcher: Any) -> bool:
-    """Whether that section of Hydra's config has each job of a sweep run in processes of its own, by submitit."""
+    """Returns whether Hydra's `launcher` section is submitit's, which runs each job in processes of its own."""
     return "submitit" in launcher._target_
 
 
 def requeuer() -> Callable[[int], int]:
-    """A function that gives the exit status for a signal, after submitit has requeued the job if it asks for that."""
+    """Returns a function that gives the exit status for a signal, after requeueing the job if the signal asks.
+
+    Call it before submitit's signal handler is replaced, because the function requeues through that handler.
+    """
     handler: Any = signal.getsignal(signal.SIGUSR2)
 
     def requeue(number: int) -> int:
@@ -32,7 +35,9 @@ def requeuer() -> Callable[[int], int]:
 
 
 def record_failure(folder: Path, cause: str) -> None:
-    """The first rank to fail leaves the cause for the driver, and the process will exit with 1.
+    """Writes the cause of a failure for the driver, and has the process exit with 1 when it ends.
+
+    Only the first rank to fail writes its cause.
 
     Exiting now would leave the driver without this job's result, and it would give up on the rest of its sweep.
     """

@@ -16,7 +16,7 @@ from vacetune.distributed import launcher
 
 
 class SweepSummary(Callback):
-    """Hydra calls it after the last job of a sweep."""
+    """A Hydra callback that lists the failed jobs after a sweep, and ranks training runs by held-out loss."""
 
     def on_multirun_end(self, config: DictConfig, **others: Any) -> None:
         if launcher.rank():
@@ -34,7 +34,7 @@ class SweepSummary(Callback):
 
 
 def _summarise(jobs: Mapping[Path, Sequence[str]]) -> None:
-    """`jobs` gives the overrides of the job in each folder. Exits with 1 if one of them failed."""
+    """Prints a sweep's runs, best first, and exits with 1 if one failed. `jobs` gives each folder's overrides."""
     from vacetune.evaluation.score_sets import LOSS_SET
     from vacetune.runs.folder import RunFolder
 

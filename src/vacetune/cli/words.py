@@ -22,7 +22,10 @@ _FLAGS_WITH_A_VALUE = {
 
 
 def flags_and_overrides(words: list[str]) -> tuple[list[str], list[str]]:
-    """Hydra's flags, and the overrides. Hydra itself refuses overrides on both sides of a flag."""
+    """Splits the words of a command line into Hydra's flags and the overrides, and refuses any other word.
+
+    Hydra itself refuses overrides on both sides of a flag.
+    """
     flags: list[str] = []
     typed = []
     for before, word in zip(["", *words], words, strict=False):

@@ -1,4 +1,4 @@
-"""`vacetune bundle`"""
+"""`vacetune bundle` cuts loose footage into bundles."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""`vacetune cache`"""
+"""`vacetune cache` encodes a dataset into the cache without training."""
 
 from vacetune.cli.job import Job
 from vacetune.workflows.cache import fill_cache

@@ -1,4 +1,4 @@
-"""`vacetune check`"""
+"""`vacetune check` decodes a dataset and lists every fault."""
 
 import sys
 

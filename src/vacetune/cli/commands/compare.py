@@ -1,4 +1,4 @@
-"""`vacetune compare`"""
+"""`vacetune compare` ranks finished runs on the same held-out clips."""
 
 from vacetune.cli.job import Job
 from vacetune.workflows.compare import compare

@@ -1,4 +1,4 @@
-"""`vacetune evaluate`"""
+"""`vacetune evaluate` scores a run's adapter beside the base model."""
 
 from vacetune.cli.job import Job
 from vacetune.workflows.common.inference import ClipChoice

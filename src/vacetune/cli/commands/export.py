@@ -1,4 +1,4 @@
-"""`vacetune export`"""
+"""`vacetune export` converts a run's adapter for other tools."""
 
 from vacetune.cli.job import Job
 from vacetune.errors import UserError

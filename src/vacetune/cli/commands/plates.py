@@ -1,4 +1,4 @@
-"""`vacetune plates`"""
+"""`vacetune plates` writes the pixels that the model would be given."""
 
 from vacetune.cli.job import Job
 from vacetune.workflows.plates import write_plates

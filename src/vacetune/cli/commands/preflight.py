@@ -1,4 +1,4 @@
-"""`vacetune preflight`"""
+"""`vacetune preflight` estimates the time, memory and disk space of a run or a render."""
 
 import sys
 import time

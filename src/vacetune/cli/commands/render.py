@@ -1,4 +1,4 @@
-"""`vacetune render`"""
+"""`vacetune render` generates every frame of every clip, in each look."""
 
 from pathlib import Path
 
@@ -17,6 +17,7 @@ def run(job: Job) -> None:
 
 
 def order_of(job: Job, out: Path) -> RenderOrder:
+    """Returns what the command line asks to be rendered into the folder `out`."""
     given = job.arguments
     if given.format not in (None, "lerobot"):
         raise UserError(f"format={given.format} is for `export`. Use format=lerobot, or leave it out for plain videos.")
@@ -24,7 +25,7 @@ def order_of(job: Job, out: Path) -> RenderOrder:
 
 
 def experts_of(job: Job) -> TrainedExperts | None:
-    """What `run=` and `partner=` name, or None for the model as it was published."""
+    """Returns the trained experts that `run=` and `partner=` name, or None for the model as it was published."""
     given = job.arguments
     if given.run is None:
         if given.partner:

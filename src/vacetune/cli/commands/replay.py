@@ -1,4 +1,4 @@
-"""`vacetune replay`"""
+"""`vacetune replay` trains a stored run again, and compares the two bit for bit."""
 
 import sys
 

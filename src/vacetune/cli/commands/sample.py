@@ -1,4 +1,4 @@
-"""`vacetune sample`"""
+"""`vacetune sample` generates videos with a run's adapter."""
 
 from vacetune.cli.job import Job
 from vacetune.workflows.common.inference import ClipChoice

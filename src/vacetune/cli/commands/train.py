@@ -1,4 +1,4 @@
-"""`vacetune train`"""
+"""`vacetune train` starts or resumes a training run."""
 
 import math
 
@@ -9,7 +9,10 @@ from vacetune.workflows.train import train
 
 
 def run(job: Job) -> float | None:
-    """Returns the last held-out loss, which is what a sweeper minimises."""
+    """Trains, and returns the last held-out loss, which is what a sweeper minimises.
+
+    A run that validates but ends with no loss, or with NaN, gives infinity.
+    """
     if resume := job.arguments.resume:
         own = RunFolder.locate(resume).path
         if not own.resolve() == resume.resolve() == job.output_dir.resolve():
