@@ -9,7 +9,10 @@ from vacetune.settings import Settings, Text, UserPath
 
 
 class Arguments(Settings):
-    """They share Hydra's tree with the run's config, but are no part of a run."""
+    """The arguments of single commands, such as `run=` and `out=`. `conf/config.yaml` holds their defaults.
+
+    They are in the same Hydra tree as the run's config, but are no part of a run.
+    """
 
     resume: UserPath | None
     run: UserPath | None

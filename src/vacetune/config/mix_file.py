@@ -20,7 +20,13 @@ Section = dict[str, Any]
 
 
 def read_mix(path: Path, mix: Mapping[str, Any], defaults_of: Callable[[str], Section]) -> dict[str, Section]:
-    """What `Mix.sources` holds. `mix` is its own section, and `defaults_of` gives that of an option of `data`."""
+    """Reads a mix's YAML file, and returns the config section of each source by name, as `Mix.sources` holds them.
+
+    Args:
+        path: The file.
+        mix: The mix's own `data` section, from which the sources inherit some keys.
+        defaults_of: Gives the default section of an option of `data`, such as `bundles`.
+    """
     entries = read_yaml(path)
     if not (isinstance(entries, dict) and entries):
         raise UserError(f"{path} must name each source, as in `sim: {{data: bundles, root: sim, weight: 3}}`.")
@@ -39,6 +45,7 @@ def read_mix(path: Path, mix: Mapping[str, Any], defaults_of: Callable[[str], Se
 def _source(
     name: str, entry: Any, finder: PathFinder, mix: Mapping[str, Any], defaults_of: Callable[[str], Section]
 ) -> Section:
+    """Returns the checked config section of one entry of the file, with its `_target_` and weight."""
     if not re.fullmatch(r"\w[\w -]*", name):
         raise UserError("Its name starts its clips' ids, so use only letters, digits, _ and -.")
     if not isinstance(entry, dict):
@@ -62,7 +69,7 @@ def _source(
 
 
 def _defaults(entry: Section, defaults_of: Callable[[str], Section]) -> Section:
-    """Takes `data` or `_target_` out of the entry."""
+    """Returns the default section of the entry's kind of source, and removes `data` or `_target_` from the entry."""
     kinds = [option for option in options_of("data") if option != "mix"]
     if (kind := str(entry.pop("data", "")).lower()) in kinds:
         return defaults_of(kind)

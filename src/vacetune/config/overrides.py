@@ -34,21 +34,27 @@ _QUOTED_TEXT = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 
 
 def key_of(override: str) -> str:
+    """Returns an override's dotted key, without a leading `+` or `~`."""
     return override.partition("=")[0].lstrip("+~")
 
 
 def value_of(key: str, overrides: Sequence[str]) -> Any:
-    """What the last override of `key` sets, or None."""
+    """Returns the value that the last override of `key` sets, or None if there is none."""
     matching = [override for override in overrides if key_of(override) == key]
     return OverridesParser.create().parse_overrides(matching)[-1].value() if matching else None
 
 
 def quoted(text: str) -> str:
+    """Returns the text as a quoted string of Hydra's override grammar."""
     return QuotedString(text, Quote.single).with_quotes()
 
 
 def as_typed(override: str, multirun: bool) -> str:
-    """Quote a path or a caption, so that `~`, commas, brackets and non-ASCII letters mean themselves."""
+    """Returns the override with a path or caption quoted, so that Hydra reads it as the user meant it.
+
+    `~`, commas, brackets and non-ASCII letters then mean themselves. With `multirun`, commas may still separate the
+    values of a sweep.
+    """
     left, equals, value = override.partition("=")
     key = key_of(override)
     if not equals or value == "null":
@@ -81,7 +87,7 @@ def as_typed(override: str, multirun: bool) -> str:
 
 
 def without_our_quotes(override: str) -> str:
-    """As the user typed it, if `as_typed` has only put quotes around its value."""
+    """Returns the override as the user typed it, if `as_typed` only put quotes around its value, or else unchanged."""
     bare = re.sub(r"^([^=]+=)'([^']+)'$", r"\1\2", override)
     return (
         bare
@@ -91,33 +97,38 @@ def without_our_quotes(override: str) -> str:
 
 
 def _without_interpolation(text: str) -> str:
-    """Escaped for OmegaConf, which reads `${` as an interpolation and halves the backslashes before it."""
+    """Escapes text for OmegaConf, which reads `${` as an interpolation and halves the backslashes before it."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def options_of(group: str) -> list[str]:
+    """Returns the names of a config group's built-in options."""
     return sorted(path.stem for path in (CONF / group).glob("*.yaml"))
 
 
 def keys_of_preset(option: str) -> list[str]:
-    """The dotted keys that `sampling=OPTION` sets. An option of the user's own stands for the whole section."""
+    """Returns the dotted keys that `sampling=OPTION` sets. An option of the user's own stands for the whole section."""
     path = CONF / "sampling" / f"{option}.yaml"
     return list(_keys(OmegaConf.to_container(OmegaConf.load(path)), "sampling")) if path.exists() else ["sampling"]
 
 
 def unknown_key(key: str) -> UserError:
-    """The error for a key that Hydra doesn't know, with the option that has it or the key that was probably meant."""
-    homes: dict[str, list[str]] = {}
+    """Returns the error for a key that Hydra doesn't know, with the option that has it or the key probably meant."""
+    options_by_key: dict[str, list[str]] = {}
     for path in [
         CONF / "config.yaml",
         *(path for group in GROUPS[:-1] for path in sorted((CONF / group).glob("*.yaml"))),
     ]:
         prefix = "" if path.parent == CONF or "@package _global_" in path.read_text() else path.parent.name
         for each in _keys(OmegaConf.to_container(OmegaConf.load(path)), prefix):
-            homes.setdefault(each, []).append(f"{path.parent.name}={path.stem}")
-    if key in homes:
-        return UserError(f"{key} is not a setting of the chosen options. It goes with {' or '.join(homes[key])}.")
-    meant = get_close_matches(key, [*homes, *GROUPS], 1, 0.8) or [each for each in homes if each.endswith(f".{key}")]
+            options_by_key.setdefault(each, []).append(f"{path.parent.name}={path.stem}")
+    if key in options_by_key:
+        return UserError(
+            f"{key} is not a setting of the chosen options. It goes with {' or '.join(options_by_key[key])}."
+        )
+    meant = get_close_matches(key, [*options_by_key, *GROUPS], 1, 0.8) or [
+        each for each in options_by_key if each.endswith(f".{key}")
+    ]
     meant = [each for each in meant if ".preset." not in each]
     return UserError(
         f"{key} is not a setting. "

@@ -29,7 +29,9 @@ Section = TypeVar("Section", bound=Settings)
 
 
 def _target_of(base: type[Settings], only: Sequence[type[Settings]] = ()) -> BeforeValidator:
-    """Builds the class that `_target_` names. It must subclass `base`, so a stored config can call nothing else.
+    """Returns a validator that builds the class that a section's `_target_` names.
+
+    The class must subclass `base`, so a stored config can call nothing else.
 
     `only` lists the classes that are allowed where users can't bring their own.
     """
@@ -93,20 +95,25 @@ class RunConfig(Settings):
         return self
 
     def global_batch_size(self, world_size: int) -> int:
-        """The set one, which must divide among the sequence groups; or else the model's own, rounded up to fit."""
-        size, sharing = self.trainer.batch_size, math.gcd(self.trainer.sequence_parallel, world_size)
-        replicas = world_size // sharing
+        """Returns the number of samples in one step, over all `world_size` ranks.
+
+        That is `trainer.batch_size`, which must divide among the sequence groups, or else the model's default, rounded
+        up to fit them.
+        """
+        size, group_size = self.trainer.batch_size, math.gcd(self.trainer.sequence_parallel, world_size)
+        replicas = world_size // group_size
         if size and size % replicas:
             below = size // replicas * replicas
             nearest = " or ".join(str(each) for each in (below, below + replicas) if each)
-            among = f"{replicas} ranks" if sharing == 1 else f"{replicas} groups of {sharing} ranks"
+            among = f"{replicas} ranks" if group_size == 1 else f"{replicas} groups of {group_size} ranks"
             raise UserError(f"trainer.batch_size={size} doesn't divide among {among}. Use {nearest}.")
         return size or -(-self.model.default_batch_size // replicas) * replicas
 
     def settled(self, clips: Sequence[Clip], world_size: int, earlier: Mapping[str, Any] | None = None) -> Self:
-        """With the values that were left to us written out: the frame count, the batch and the schedule's lengths.
+        """Returns a copy with the automatic values filled in.
 
-        A run that exists, whose stored config is `earlier`, keeps them all, on any number of ranks.
+        They are the frame count, the global batch, the schedule's lengths and the reading rules. A run that exists,
+        whose stored config is `earlier`, keeps them all, on any number of ranks.
         """
         count = self.frames.count or (earlier and earlier["frames"]["count"])
         frames = self.frames.replace(count=count or self.frames.filled_count(clips, self.model.max_frames))
@@ -120,25 +127,25 @@ class RunConfig(Settings):
         return self.replace(data=self.source_under(earlier), frames=frames, trainer=trainer, optim=optim)
 
     def source_under(self, earlier: Mapping[str, Any] | None) -> Source:
-        """The source with its reading rules: those that are set, those of the stored config, or else the newest."""
+        """Returns the source with its reading rules: those that are set, those of `earlier`, or else the newest."""
         rules = self.data.reading_rules or (earlier["data"]["reading_rules"] if earlier else NEWEST_RULES)
         return self.data.replace(reading_rules=rules)
 
     def plugins(self) -> dict[str, str]:
-        """A digest of the code of each class that the user brought, by its name."""
+        """Returns a digest of the code of each plug-in class, by its name."""
         sections = [*(value for _, value in self if isinstance(value, Settings)), *self.augment.values()]
         sections += self.data.members.values()
         return {type(each).__name__: digest(code) for each in sections if (code := plugin_digests(type(each)))}
 
     def as_tree(self) -> dict[str, Any]:
-        """The JSON values from which `from_tree` builds this config again."""
+        """Returns the JSON values from which `from_tree` builds this config again."""
         fields = RunConfig.model_fields
         targeted = {name for name in fields if any(isinstance(each, BeforeValidator) for each in fields[name].metadata)}
         return {name: _tree(value, name in targeted or name == "augment") for name, value in self}
 
     @classmethod
     def from_tree(cls, tree: Mapping[str, Any]) -> Self:
-        """From a resolved Hydra tree or a stored one. The error names every mistake in it."""
+        """Builds the config from a resolved Hydra tree or a stored one. A `UserError` names every mistake in it."""
         model, size = dict(tree["model"]), tree["size"]
         preset = model.pop("preset", {})
         if "tier" in size and size["tier"] is None and size.get("long_side") is None:
@@ -159,7 +166,7 @@ def _path_of(kind: type) -> str:
 
 
 def validated(kind: type[Section], values: Mapping[str, Any]) -> Section:
-    """The section with those values, or a `UserError` with a line for each that is wrong."""
+    """Returns the section with those values, or raises a `UserError` with a line for each that is wrong."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:
@@ -167,6 +174,7 @@ def validated(kind: type[Section], values: Mapping[str, Any]) -> Section:
 
 
 def _problem(error: Any, values: Any) -> str:
+    """Returns one of pydantic's errors as a line for the user. `values` are those that were validated."""
     key, message = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ").rstrip(".")
     if error["type"] == "extra_forbidden":
         for name in error["loc"][:-1]:

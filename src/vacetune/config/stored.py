@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def stored_run(overrides: Sequence[str]) -> "RunFolder | AdapterFile | None":
-    """The run or adapter file that `resume=` or `run=` names among the overrides, if any."""
+    """Returns the run or adapter file that `resume=` or `run=` names among the overrides, or None."""
     named = value_of("resume", overrides) or value_of("run", overrides)
     if named is None:
         return None
@@ -33,7 +33,7 @@ def stored_run(overrides: Sequence[str]) -> "RunFolder | AdapterFile | None":
 
 
 def stored_choices(choices: Mapping[str, str], overrides: Sequence[str]) -> list[str]:
-    """Overrides that select a stored run's groups, so that the keys of those groups can be typed."""
+    """Returns overrides that select a stored run's option of each group, so that those options' keys can be typed."""
     typed = set(map(key_of, overrides)) | {"experiment"}
     return [
         f"{group}={option}" for group, option in choices.items() if group not in typed and option in options_of(group)
@@ -41,14 +41,21 @@ def stored_choices(choices: Mapping[str, str], overrides: Sequence[str]) -> list
 
 
 def completed(partial: Mapping[str, Any], composed: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that an adapter file knows, with the defaults for the rest of each section."""
+    """Returns the sections that an adapter file stores, with their missing keys taken from `composed`."""
     return {name: each if "_target_" in each else composed[name] | each for name, each in partial.items()}
 
 
 def laid_over(
     stored: Mapping[str, Any], choices: Mapping[str, str], composed: Mapping[str, Any], overrides: Sequence[str]
 ) -> dict[str, Any]:
-    """The stored config, with just what the user typed taken from the composed one."""
+    """Returns the stored config, with just what the user typed taken from the composed one.
+
+    Args:
+        stored: The config tree in the run's record.
+        choices: The run's option of each config group.
+        composed: The tree that Hydra composed from the defaults and the overrides.
+        overrides: What the user typed.
+    """
     tree = copy.deepcopy({**composed, **stored})
     for key in _keys_to_take(choices, overrides):
         if key == "experiment":
@@ -73,7 +80,7 @@ def laid_over(
 
 
 def _keys_to_take(choices: Mapping[str, str], overrides: Sequence[str]) -> Iterator[str]:
-    """The keys that the overrides change in a stored run. Whole groups come first, so that they undo no typed key."""
+    """Yields the keys that the overrides change in a stored run. Groups come first, so that they undo no typed key."""
     for key in sorted(map(key_of, overrides), key=lambda key: key not in GROUPS):
         if key == "sampling":
             yield from keys_of_preset(value_of(key, overrides))
@@ -82,7 +89,11 @@ def _keys_to_take(choices: Mapping[str, str], overrides: Sequence[str]) -> Itera
 
 
 def adapted_for_inference(config: "RunConfig", record: "RunRecord | None", typed: Collection[str]) -> "RunConfig":
-    """New data is read as the run's own was, and `seed` seeds the samples, except where `typed` keys say otherwise."""
+    """Returns the config adjusted for generating videos, except for the keys that the user `typed`.
+
+    A typed `seed` seeds the samples. With the `record` of a run, new data is read as the run's own was, and sequence
+    parallelism and compiling are turned off.
+    """
     from vacetune.data.control import Given
     from vacetune.data.sources.base import KEYS_OF_PREPROCESSING
     from vacetune.data.sources.pairs import Pairs

@@ -22,7 +22,10 @@ class Kind(Enum):
 
 @cache
 def kind_of(key: str, conf: Path) -> Kind | None:
-    """The kind of a dotted key in any option of its group, or None if it needs no quotes. `conf` holds the groups."""
+    """Returns the kind of a dotted key in any option of its group, or None if its value needs no quotes.
+
+    `conf` is the folder that holds the config groups.
+    """
     from vacetune.config.arguments import Arguments
     from vacetune.config.schema import RunConfig
 
@@ -45,7 +48,7 @@ def kind_of(key: str, conf: Path) -> Kind | None:
 
 
 def _classes_of(section: str, conf: Path, fields: dict[str, Any]) -> Iterator[type[Settings]]:
-    """The section's own class, and then those that its options name. Each is imported only when it is reached."""
+    """Yields the section's own class, and then those that its options name. Each is imported only when reached."""
     if section in fields and isinstance(own := fields[section].annotation, type) and issubclass(own, Settings):
         yield own
         for path in sorted((conf / section).glob("*.yaml")):
@@ -55,7 +58,7 @@ def _classes_of(section: str, conf: Path, fields: dict[str, Any]) -> Iterator[ty
 
 
 def _parts_of(annotation: Any) -> Iterator[Any]:
-    """The type and all that it is made of, down into the fields of a section."""
+    """Yields the type and all that it is made of, down into the fields of a section."""
     yield annotation
     is_a_section = isinstance(annotation, type) and issubclass(annotation, Settings)
     for part in (
