@@ -32,7 +32,7 @@ __all__ = [
     "read_capture",
     "read_scene",
 ]
-_HOMES = {
+_NAMES_BY_MODULE = {
     "api": ("Model", "load"),
     "data.augment": ("Augmentation",),
     "data.sources.base": ("Source",),
@@ -46,7 +46,7 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `--help` is quick and a bare GPU image needs no video decoder.
-    for module, names in _HOMES.items():
+    for module, names in _NAMES_BY_MODULE.items():
         if name in names:
             return getattr(import_module(f"vacetune.{module}"), name)
     raise AttributeError(f"module 'vacetune' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""A trained model as a Python object, which works on arrays and writes no file."""
+"""The Python API: a trained model as an object that works on arrays and writes no file."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -40,9 +40,12 @@ Picture = np.ndarray | Image.Image | str | os.PathLike[str]
 
 
 def load(path: str | os.PathLike[str], *overrides: str, partner: str | os.PathLike[str] | None = None) -> "Model":
-    """From a run's folder, a checkpoint or an exported adapter file. `partner` is the same for the other expert.
+    """Returns a trained model that generates videos from arrays.
 
-    `overrides` are written as on the command line, such as "sampling.steps=20" or "model.path=DIR".
+    Args:
+        path: A run's folder, a checkpoint or an exported adapter file.
+        overrides: Settings written as on the command line, such as "sampling.steps=20" or "model.path=DIR".
+        partner: The same as `path`, for the other expert of a model that has two.
     """
     run, other = (Path(each).expanduser().absolute() if each else None for each in (path, partner))
     experts = open_experts(run or Path.cwd(), other, takes_files=True, averaged=value_of("ema.use", overrides))
@@ -50,7 +53,10 @@ def load(path: str | os.PathLike[str], *overrides: str, partner: str | os.PathLi
 
 
 class Model:
-    """Get one from `load`. Its weights are loaded by the first `generate`, and then stay."""
+    """A base model with a trained adapter, as `load` returns it.
+
+    Its weights are loaded by the first call of `generate`, and are kept for later calls.
+    """
 
     def __init__(self, config: RunConfig, experts: TrainedExperts) -> None:
         require_trained_preprocessing(config, experts.primary.record)
@@ -71,11 +77,16 @@ class Model:
         first_frame: Picture | None = None,
         clip: str = "",
     ) -> np.ndarray:
-        """A video of the layers' length and size, as T x H x W x 3 uint8.
+        """Returns a video of the layers' length and size, as T x H x W x 3 uint8.
 
-        `layers` are uint8 arrays by name, T x H x W or T x H x W x 3: those that the trained control is made from
-        (`depth`, `seg`, `normal` or `rgb`), or a finished `control` and perhaps its `mask`. With the id of a `clip`,
-        the noise is that of `vacetune render` for it.
+        Args:
+            layers: uint8 arrays by name, T x H x W or T x H x W x 3. They are those that the trained control is made
+                from (`depth`, `seg`, `normal` or `rgb`), or a finished `control` and perhaps its `mask`.
+            prompt: The text that describes the video.
+            reference: One or more images of how the scene should look. Each is a uint8 array, a PIL image or a path.
+            seed: The seed of the noise. None takes `sampling.seed`.
+            first_frame: An image from which the video starts.
+            clip: The id of a clip. With it, the noise is the same that `vacetune render` uses for that clip.
         """
         config = self.config
         source = Arrays.of(layers, config.data.max_seg_id, self._experts.primary.record.data.greys_masked)
@@ -99,6 +110,7 @@ class Model:
         return video
 
     def _loaded(self, size: Size, references: int) -> Renderer:
+        """Returns a renderer whose memory is planned for windows of this size and number of reference images."""
         vae, text = VideoEncoder.of(self._folder, self._storage), TextEncoder.of(self._folder, self._storage)
 
         @lru_cache(256)
@@ -115,7 +127,7 @@ class Model:
 
 
 def _pixels(picture: Picture) -> tuple[np.ndarray, np.ndarray | None]:
-    """H x W x 3 colours, and H x W opacity if the picture has any."""
+    """Returns a picture's H x W x 3 colours, and its H x W opacity if it has any."""
     if isinstance(picture, str | os.PathLike):
         return read_still(Path(picture).expanduser())
     if not isinstance(picture, Image.Image):

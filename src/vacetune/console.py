@@ -1,4 +1,4 @@
-"""What the user reads in the terminal. Only the first rank speaks."""
+"""Messages, tables and progress bars for the terminal. Only the first rank prints."""
 
 import os
 import shlex
@@ -22,6 +22,7 @@ def _is_first_rank() -> bool:
 
 
 def say(text: str, style: str | None = None) -> None:
+    """Prints the text on the first rank. `style` is a rich style, such as "bold"."""
     if _is_first_rank():
         _console.print(text, style=style, soft_wrap=True)
 
@@ -31,11 +32,12 @@ def warn(text: str) -> None:
 
 
 def counted(number: int, noun: str) -> str:
+    """Returns the number with its noun, as in "1 clip" or "1,200 clips"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def command(name: str, **overrides: object) -> str:
-    """A line that can be pasted into a shell. Two underscores in a key stand for a dot."""
+    """Returns a vacetune command line that can be pasted into a shell. Two underscores in a key stand for a dot."""
     pairs = (f"{key.replace('__', '.')}={shlex.quote(str(value))}" for key, value in overrides.items())
     return " ".join(["vacetune", name, *pairs])
 
@@ -51,7 +53,11 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 @contextmanager
 def progress(title: str, total: int, done: int = 0, announce: bool = False) -> Iterator[Callable[[str], None]]:
-    """Yield a function that counts one unit and shows a note. A log file gets a line now and then, not a bar."""
+    """Shows progress, and yields a function that counts one unit of work and shows a note.
+
+    A terminal gets a bar. A log file gets a line now and then, and with `announce` one at the start too. `done` is the
+    number of units that were finished earlier.
+    """
     if _console.is_terminal and _is_first_rank():
         note_column = TextColumn("{task.fields[note]}", markup=False)
         columns = TextColumn(title), BarColumn(), MofNCompleteColumn(), note_column, TimeRemainingColumn()
@@ -62,13 +68,13 @@ def progress(title: str, total: int, done: int = 0, announce: bool = False) -> I
     if announce:
         say(f"{title} {done}/{total}")
     first, started = done, time.monotonic()
-    spoken = started
+    last_printed = started
 
     def advance(note: str) -> None:
-        nonlocal done, spoken
+        nonlocal done, last_printed
         done, now = done + 1, time.monotonic()
-        if now - spoken > SECONDS_BETWEEN_LOG_LINES:
-            spoken, left = now, timedelta(seconds=round((now - started) / (done - first) * max(0, total - done)))
+        if now - last_printed > SECONDS_BETWEEN_LOG_LINES:
+            last_printed, left = now, timedelta(seconds=round((now - started) / (done - first) * max(0, total - done)))
             say("  ".join(filter(None, [f"{title} {done}/{total}", note, f"{left} left"])))
 
     yield advance

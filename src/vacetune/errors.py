@@ -5,19 +5,19 @@ from contextlib import contextmanager
 
 
 class UserError(Exception):
-    """Something that the user can mend. Each line of the message says where, what and what to do."""
+    """An error that the user can fix. Each line of the message says where, what and what to do."""
 
 
 class Diverged(UserError):
-    """The loss or the gradient is not finite. All ranks raise it at the same step."""
+    """The error for a loss or gradient that is not finite. All ranks raise it at the same step."""
 
 
 class CacheLost(UserError):
-    """An entry that a fill had made is gone or damaged."""
+    """The error for a cache entry that has gone or been damaged since the cache was filled."""
 
 
 class Stopped(Exception):
-    """A signal ended the job. `step` is that of the checkpoint that it saved first, or 0."""
+    """The exception that ends a job after a stop signal. `step` is that of the checkpoint saved first, or 0."""
 
     def __init__(self, signal: int, step: int = 0) -> None:
         super().__init__(signal, step)
@@ -35,11 +35,13 @@ class Faults:
 
     @contextmanager
     def collect(self) -> Iterator[None]:
+        """Records a `UserError` from the block instead of letting it propagate."""
         try:
             yield
         except UserError as error:
             self.add(str(error))
 
     def raise_any(self) -> None:
+        """Raises one `UserError` with all the recorded messages, if there are any."""
         if self.messages:
             raise UserError("\n".join(self.messages))

@@ -1,4 +1,4 @@
-"""Warnings about a user's data, which are gathered so that like ones can be said once."""
+"""Warnings about a user's data, which are gathered so that similar ones can be printed as one."""
 
 import re
 from collections import defaultdict
@@ -23,7 +23,10 @@ _gathered: ContextVar[list[Notice] | None] = ContextVar("notices", default=None)
 
 
 def notice(text: str, subject: object = "") -> None:
-    """Warn now, or later if this thread is within `gathering`. A scan makes the clip the subject of one without."""
+    """Prints a warning, or holds it for later if this thread is within `gathering`.
+
+    `subject` is the clip or path that the text is about. During a scan, a notice without one is given its clip.
+    """
     gathered = _gathered.get()
     if gathered is None:
         warn(f"{subject} {text}".strip())
@@ -33,6 +36,7 @@ def notice(text: str, subject: object = "") -> None:
 
 @contextmanager
 def gathering() -> Iterator[list[Notice]]:
+    """Yields a list that receives this thread's notices, which are not printed within the block."""
     gathered: list[Notice] = []
     token = _gathered.set(gathered)
     try:
@@ -42,7 +46,10 @@ def gathering() -> Iterator[list[Notice]]:
 
 
 def grouped(notices: Iterable[Notice], named: int = NAMED_SUBJECTS) -> list[str]:
-    """A line for each kind of warning, with up to `named` of its subjects. Texts of one kind differ only in numbers."""
+    """Returns a line for each kind of warning, with up to `named` of its subjects.
+
+    Two warnings are of one kind if their texts differ only in numbers.
+    """
     kinds = defaultdict(list)
     for each in dict.fromkeys(notices):
         kinds[re.sub(r"\d[\d.,]*( \w+?)?s?\b", "#", each.text) if each.subject else each.text].append(each)
@@ -59,7 +66,7 @@ def grouped(notices: Iterable[Notice], named: int = NAMED_SUBJECTS) -> list[str]
 
 
 def listed(names: Iterable[object], named: int = NAMED_SUBJECTS) -> str:
-    """The first few names, and a count of the rest."""
+    """Returns the first `named` names and a count of the rest, as in "a, b, c and 4 more"."""
     names = list(names)
     more = f" and {len(names) - named:,} more" if len(names) > named else ""
     return ", ".join(map(str, names[:named])) + more

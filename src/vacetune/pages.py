@@ -9,6 +9,7 @@ from vacetune.storage.files import write_text
 
 
 def render(template: str, **values: Any) -> str:
+    """Returns the text of one of the package's Jinja templates, filled with `values`."""
     environment = Environment(
         loader=PackageLoader("vacetune"),
         autoescape=select_autoescape(),
@@ -21,5 +22,6 @@ def render(template: str, **values: Any) -> str:
 
 
 def write_report(folder: Path, template: str, **values: Any) -> Path:
+    """Writes the filled template as `report.html` in `folder`, and returns its path."""
     write_text(folder / "report.html", render(template, **values), durable=False)
     return folder / "report.html"

@@ -1,4 +1,4 @@
-"""The base of every config section."""
+"""The base class of every config section, and the types and marks that its fields use."""
 
 import inspect
 import pkgutil
@@ -22,7 +22,10 @@ def _folder_or_hub_name(path: Path) -> Path:
 
 
 def _as_names(value: Any) -> Any:
-    """One name may stand for a list of one, and YAML reads some names as numbers."""
+    """Returns the value as a list of strings, or None for None.
+
+    One name may stand for a list of one, and YAML reads some names as numbers.
+    """
     return value if value is None else [str(each) for each in (value if isinstance(value, list | tuple) else [value])]
 
 
@@ -32,11 +35,13 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 
 
 class Mark(Enum):
-    """Goes in a field's `Annotated`. A field with no mark is fixed for a run, and is taken to decide pixels."""
+    """A tag in a config field's `Annotated` that says what the field affects and when it may change.
 
-    OPERATIONAL = (
-        auto()
-    )  # decides where things are, how work is laid out or what is looked at, so a resume may change it
+    A field with no mark is fixed for a run, and is taken to decide pixels.
+    """
+
+    # Decides where things are, how work is laid out or what is looked at, so a resume may change it.
+    OPERATIONAL = auto()
     MAY_GROW = auto()  # a resume may raise it
     PER_MACHINE = auto()  # may differ among the ranks of one job
     FIXED_BY_TRAINING = auto()  # must keep its trained value wherever the adapter is used
@@ -51,20 +56,27 @@ Names = Annotated[tuple[str, ...] | None, BeforeValidator(_as_names), Mark.FREE_
 
 
 class Settings(BaseModel):
-    """Both the schema of a config section and its behaviour. Defaults live in `conf/`, and constructors do no I/O."""
+    """The base class of config sections, each of which holds both its schema and its behaviour.
+
+    Defaults live in `conf/`, and constructors do no I/O.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     @classmethod
     def stable_name(cls) -> str:
-        """The name in stored runs and cache keys. It stays the same when a class of ours is moved or renamed."""
+        """Returns the class's name in stored runs and cache keys.
+
+        It stays the same when a built-in class is moved or renamed.
+        """
         return first_target(f"{cls.__module__}.{cls.__qualname__}").rpartition(".")[2]
 
     def replace(self, **changes: Any) -> Self:
+        """Returns a copy with those fields changed. The new values are not validated."""
         return self.model_copy(update=changes)
 
     def marked_keys(self, mark: Mark) -> list[str]:
-        """The dotted keys, in this section and below it, whose fields have the mark here or in a base class."""
+        """Returns the dotted keys, in this section and below, whose fields have the mark here or in a base class."""
         classes, keys = [kind for kind in type(self).__mro__ if issubclass(kind, Settings)], []
         for name, value in self:
             if any(name in kind.model_fields and mark in kind.model_fields[name].metadata for kind in classes):
@@ -74,7 +86,7 @@ class Settings(BaseModel):
         return keys
 
     def identity(self, *ignored: str) -> list[Any]:
-        """What a cache key needs to know about this section: its class, a plug-in's code, and its other values."""
+        """Returns this section's part of a cache key: its class, a plug-in's code, and its values except `ignored`."""
         return [self.stable_name(), *plugin_digests(type(self)), self.model_dump(mode="json", exclude=set(ignored))]
 
 
@@ -83,12 +95,16 @@ def is_built_in(kind: type) -> bool:
 
 
 def class_named(target: str) -> Any:
-    """Import what a `_target_` names, by its present path or by a former one."""
+    """Imports and returns the class that a `_target_` names, by its present path or by a former one."""
     return pkgutil.resolve_name(present_target(target))
 
 
 def stable_name_of(target: str) -> str:
-    """The name by which two `_target_` paths are compared. A plug-in's is its whole path, as it may be anyone's."""
+    """Returns the name by which two `_target_` paths are compared.
+
+    For a built-in class that is its `stable_name`. For a plug-in it is the full path, because unrelated plug-ins may
+    have the same class name.
+    """
     try:
         kind = class_named(target) if target.startswith("vacetune.") else None
     except (ImportError, AttributeError, ValueError):
@@ -98,6 +114,9 @@ def stable_name_of(target: str) -> str:
 
 @cache
 def plugin_digests(kind: type) -> tuple[str, ...]:
-    """A digest of each file that defines a user's class or its bases. `PLATES_VERSION` stands for our own code."""
+    """Returns a digest of each file that defines a user's class or its bases.
+
+    Built-in classes are left out, because `PLATES_VERSION` stands for their code.
+    """
     theirs = [base for base in kind.__mro__ if issubclass(base, Settings) and not is_built_in(base)]
     return tuple(file_digest(Path(inspect.getfile(base))) for base in theirs)

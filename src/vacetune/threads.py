@@ -12,11 +12,15 @@ Result = TypeVar("Result")
 
 
 def cores() -> int:
+    """Returns the number of CPU cores that this process may use, up to 32."""
     return min(32, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 
 
 def prefetch_map(work: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Iterator[Result]:
-    """Like `map`, with at most `workers` results waiting, so that memory stays bounded."""
+    """Yields `work(item)` for each item in order, computed ahead on `workers` threads.
+
+    At most `workers` results wait at a time, so that memory stays bounded. With 0 workers, it is a plain `map`.
+    """
     if workers == 0:
         yield from map(work, items)
         return
@@ -33,8 +37,11 @@ def prefetch_map(work: Callable[[Item], Result], items: Iterable[Item], workers:
         pool.shutdown(cancel_futures=True)
 
 
-def _give_way() -> None:
-    """Where cores are few, the thread that feeds the device goes first. On Linux a priority is a thread's own."""
+def _lower_priority() -> None:
+    """Lowers the calling thread's priority, so that the thread that feeds the device goes first on few cores.
+
+    It acts only on Linux, where each thread has a priority of its own.
+    """
     if sys.platform == "linux":
         os.nice(5)
 
@@ -44,7 +51,7 @@ def read_ahead(items: Generator[Item, None, None], depth: int) -> Generator[Item
 
     An error of the generator is raised in place of the item that it was making.
     """
-    pool = ThreadPoolExecutor(1, "reader", _give_way)
+    pool = ThreadPoolExecutor(1, "reader", _lower_priority)
     try:
         waiting = deque(pool.submit(next, items, None) for _ in range(depth))
         while (item := waiting.popleft().result()) is not None:
@@ -62,11 +69,11 @@ class WorkBehind:
     """
 
     def __init__(self, clean_up: Callable[[], None] = lambda: None) -> None:
-        self._pool, self._clean_up = ThreadPoolExecutor(1, "writer", _give_way), clean_up
+        self._pool, self._clean_up = ThreadPoolExecutor(1, "writer", _lower_priority), clean_up
         self._last: Future[None] | None = None
 
     def submit(self, work: Callable[[], None]) -> None:
-        """Wait until the last piece is done, raise its error if it had one, and start this one."""
+        """Waits for the previous piece of work, raises its error if it had one, and starts this one."""
         self.wait()
         self._last = self._pool.submit(work)
 
@@ -75,6 +82,7 @@ class WorkBehind:
             self._last.result()
 
     def raise_if_failed(self) -> None:
+        """Raises the error of the last piece of work if it has already failed. It never waits."""
         if self._last and self._last.done():
             self.wait()
 
