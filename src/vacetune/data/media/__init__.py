@@ -1,1 +1,1 @@
-"""Decoding and writing videos and images."""
+"""Decodes and writes videos and images."""

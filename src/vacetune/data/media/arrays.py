@@ -1,4 +1,4 @@
-"""Numbers that are stored as `.npy`, `.npz` or EXR. Nothing is unpickled."""
+"""Reads numbers that are stored as `.npy`, `.npz` or EXR. Nothing is unpickled."""
 
 import math
 import zipfile
@@ -17,7 +17,10 @@ _DEPTH_NAMES = ("depth", "depths", "z", "y", "v", "r")
 
 
 def read_array_frames(path: Path) -> np.ndarray:
-    """Frames x H x W, from a file that holds one frame or many, with or without an axis for the one channel."""
+    """Returns a file's frames as T x H x W, in the stored dtype, except that bool becomes uint8.
+
+    The file may hold one frame or many, with or without an axis for the one channel.
+    """
     suffix = path.suffix.lower()
     array = _read_exr(path) if suffix == ".exr" else _read_npy(path) if suffix == ".npy" else _read_npz(path)
     if array.ndim in (3, 4) and array.shape[-1] == 1:
@@ -36,6 +39,7 @@ def read_array_frames(path: Path) -> np.ndarray:
 
 
 def require_small(path: Path, size: int) -> None:
+    """Raises `UserError` if an array of `size` bytes is past `MAX_ARRAY_BYTES`."""
     if size > MAX_ARRAY_BYTES:
         raise UserError(
             f"{path} holds an array past the limit of {MAX_ARRAY_BYTES >> 30} GiB. Cut it into shorter ones."
@@ -43,7 +47,7 @@ def require_small(path: Path, size: int) -> None:
 
 
 def read_npz_array(path: Path, name: str) -> np.ndarray:
-    """One array of an `.npz` file. It is refused unread if it is too large."""
+    """Returns the named array of an `.npz` file. One that is too large is refused before it is read."""
     try:
         with zipfile.ZipFile(path) as archive, archive.open(f"{name}.npy") as member:
             # The header alone tells the size, before anything is allocated.
@@ -82,6 +86,7 @@ def _read_npy(path: Path) -> np.ndarray:
 
 
 def _read_exr(path: Path) -> np.ndarray:
+    """Returns the H x W depth channel of an EXR file. A colour image is refused."""
     import OpenEXR
 
     try:
@@ -99,7 +104,10 @@ def _read_exr(path: Path) -> np.ndarray:
 
 
 def _the_depth_among(path: Path, names: Sequence[str], usual: Sequence[str]) -> str:
-    """The only name, or else the one that depth usually has. Of an EXR layer's name, the part after the dot counts."""
+    """Returns the name that holds depth: the only one, or else the first of `usual` that just one name matches.
+
+    Only the part of an EXR channel's name after its last dot is compared.
+    """
     if len(names) == 1:
         return names[0]
     for wanted in usual:

@@ -1,4 +1,4 @@
-"""What FFmpeg reports as an error. For many kinds of damage it only logs a line, and decodes on."""
+"""Captures the errors that FFmpeg logs. For many kinds of damage it only logs a line, and goes on decoding."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +7,8 @@ from threading import Lock
 from av import logging
 
 _lock = Lock()
-_listeners: list[tuple[int | None, bool]] = []  # for each, the settings from before the first of them
+# One item for each open `decoder_errors` block: PyAV's log settings from before the first block opened.
+_listeners: list[tuple[int | None, bool]] = []
 
 
 @contextmanager

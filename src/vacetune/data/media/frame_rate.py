@@ -1,4 +1,4 @@
-"""A video's frame rate, as its timestamps bear it out."""
+"""Works out a video's frame rate from its timestamps."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,15 +10,21 @@ _FRAMES_AT_A_CUT = 3
 
 
 class Timing(NamedTuple):
-    """How a video's frames are spaced."""
+    """The spacing of a video's frames in time."""
 
     fps: float
     times: tuple[float, ...] | None = None  # of each frame, in seconds; only at a variable rate
-    missing: int = 0  # frames that gaps in an otherwise constant rate have room for
+    missing: int = 0  # how many frames would fit into the gaps in an otherwise constant rate
 
 
 def timing_of(seconds: np.ndarray | None, stated_rates: Sequence[float], reorders: bool) -> Timing:
-    """A stated rate if the frames' times fit it, and otherwise the measured one. `reorders` means it has B-frames."""
+    """Returns the timing at a stated rate if the frames' times fit one, and otherwise at the measured rate.
+
+    Args:
+        seconds: Each frame's time since the first, or None if the timestamps are unusable.
+        stated_rates: The rates that the file states, in frames per second, the most trusted first.
+        reorders: Whether the video has B-frames.
+    """
     if seconds is None:
         return Timing(stated_rates[0])
     for rate in stated_rates:

@@ -1,4 +1,4 @@
-"""A video, a folder of numbered images, a still, an animation or an array, all read alike."""
+"""Reads a video, a folder of numbered images, a still, an animation or an array through one interface."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -34,6 +34,10 @@ class FrameSequence:
 
     @classmethod
     def at(cls, path: Path, holds_ids: bool = False) -> "FrameSequence":
+        """Returns the sequence at `path`, with its form detected.
+
+        With `holds_ids`, images that all have one palette are read as palette indices, and not as colours.
+        """
         suffix = path.suffix.lower()
         if not path.is_dir():
             if suffix in ARRAY_SUFFIXES:
@@ -46,7 +50,7 @@ class FrameSequence:
         return cls(path, "indexed") if holds_ids and _share_one_palette(sequence._files) else sequence
 
     def inspect(self, kind: Kind) -> VideoInfo:
-        """Read every frame, as `inspect_video` does. Footage that has no rate of its own has an `fps` of 0."""
+        """Reads every frame and returns what they hold, as `inspect_video` does. `fps` is 0 if they have no rate."""
         if self.form == "video":
             return inspect_video(self.path, kind)
         if self.path.is_dir() and (others := sorted({*visible_entries(self.path)} - {*self._files})):
@@ -95,7 +99,10 @@ class FrameSequence:
         )
 
     def read(self, indices: Sequence[int], kind: Kind) -> Iterator[np.ndarray]:
-        """The frames at `indices`, which may repeat but never go back. A single picture serves for every index."""
+        """Yields the frames at `indices`, which may repeat but never go back.
+
+        They are H x W x 3 uint8 for "rgb", and otherwise H x W. A single picture serves for every index.
+        """
         if self.form == "video":
             return read_frames(self.path, indices, kind, self.seek_points)
         pictures = self._pictures([0] * len(indices) if self._count == 1 else indices)
@@ -130,6 +137,7 @@ class FrameSequence:
                 yield from (picture for _ in repeats)
 
     def _stored(self, picture: Picture) -> np.ndarray:
+        """Returns a picture's stored numbers in their own dtype: H x W for one channel, and otherwise H x W x 3."""
         if isinstance(picture, np.ndarray):
             return picture
         as_it_is = self.form == "indexed" or picture.mode in ("L", "F") or picture.mode.startswith("I")
@@ -153,7 +161,15 @@ class FrameSequence:
 def as_one_clip(
     infos: Mapping[str, VideoInfo], paths: Mapping[str, Path], held: Collection[str]
 ) -> dict[str, VideoInfo]:
-    """The layers of one clip, with images given the others' rate. A still among the `held` layers lasts as they do."""
+    """Returns the descriptions of a clip's layers, adjusted to have a common rate and length.
+
+    Images take the rate of the first layer that has one, or else Wan's.
+
+    Args:
+        infos: The description of each layer, by name.
+        paths: The file or folder of each layer, by name.
+        held: The layers in which a single still is repeated for the clip's length.
+    """
     stills = {
         name for name, info in infos.items() if info.form != "video" and info.frames == 1 and paths[name].is_file()
     }
@@ -187,7 +203,10 @@ def _frames_of_animation(path: Path, indices: Sequence[int]) -> Iterator[Image.I
 
 
 def _share_one_palette(paths: Sequence[Path]) -> bool:
-    """Then the indices are ids, as annotation tools write them. An optimiser gives each image a palette of its own."""
+    """Returns whether all the images have the same palette.
+
+    Then the indices are ids, as annotation tools write them. An optimiser gives each image a palette of its own.
+    """
     pictures = map(_open_picture, paths)
     palettes = {tuple(each.getpalette() or ()) if getattr(each, "mode", "") == "P" else () for each in pictures}  # type: ignore[union-attr]
     return len(palettes) == 1 and () not in palettes

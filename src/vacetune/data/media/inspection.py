@@ -1,4 +1,4 @@
-"""One full pass over a video, to learn what it really holds and whether it is damaged."""
+"""Decodes a video in one full pass, to learn what it really holds and whether it is damaged."""
 
 import re
 from bisect import bisect
@@ -37,7 +37,7 @@ Form = Literal["video", "pictures", "indexed", "animation", "array"]
 
 @dataclass(frozen=True)
 class VideoInfo:
-    """What a full decode found a video to hold."""
+    """The facts that a full decode found about a video or a sequence of images."""
 
     frames: int
     size: Size
@@ -51,15 +51,15 @@ class VideoInfo:
     peak: int  # the largest value; not measured for `rgb`
     spread: int  # the largest difference between channels; not measured for `rgb`
     thumbnails: np.ndarray  # frames x rows x columns: a sparse grid of each frame's brightness, or of its values
-    ends: np.ndarray  # the same grid of the first and last frame, in RGB; only for `rgb`
+    ends: np.ndarray  # the same grid of the first and last frames, in RGB; only for `rgb`
     form: Form = "video"
     alpha_peak: int | None = None  # the largest opacity, if that was asked for and varies
     hdr: str | None = None  # the name of its transfer function
-    missing: int = 0  # as in `Timing`
+    missing: int = 0  # how many frames its timestamps skip; see `Timing`
     span: range | None = None  # the frames of the file that this describes, if not all. Seek points stay the file's
 
     def cut(self, span: range) -> "VideoInfo":
-        """Of just those frames."""
+        """Returns the description of only the frames in `span`."""
         times = self.times and tuple(time - self.times[span.start] for time in self.times[span.start : span.stop])
         # Reading starts up to two seek points early.
         first, last = (bisect(self.seek_points, end, key=itemgetter(0)) for end in (span.start, span.stop))
@@ -84,7 +84,7 @@ def _is_deep(frame: av.VideoFrame) -> bool:
 
 
 def channel_spread(pixels: np.ndarray) -> int:
-    """The largest difference between two channels of one pixel; 0 for gray."""
+    """Returns the largest difference between two channels of any pixel of a frame, or 0 for an H x W frame."""
     if pixels.ndim == 2:
         return 0
     red, green, blue = cv2.split(pixels)
@@ -92,12 +92,15 @@ def channel_spread(pixels: np.ndarray) -> int:
 
 
 def thumbnail(pixels: np.ndarray) -> np.ndarray:
-    """A sparse grid of a frame's pixels."""
+    """Returns a sparse grid of a frame's pixels, with about `THUMBNAIL_SIDE` on each side."""
     return pixels[:: max(1, pixels.shape[0] // THUMBNAIL_SIDE), :: max(1, pixels.shape[1] // THUMBNAIL_SIDE)].copy()
 
 
 def _brightness_reader(first: av.VideoFrame) -> Callable[[av.VideoFrame], np.ndarray]:
-    """Gives a thumbnail of a frame's luma or green, straight from its first plane to spare a conversion."""
+    """Returns a function that gives a thumbnail of the luma or green of a frame in the format of `first`.
+
+    It reads the frame's first plane directly, to spare a conversion.
+    """
     bits, (height, width) = first.format.components[0].bits, (first.height, first.width)
     dtype = np.dtype(np.uint8 if bits <= 8 else ">u2" if first.format.is_big_endian else "<u2")
     step = 1 if first.format.is_planar else max(1, first.format.padded_bits_per_pixel // 8 // dtype.itemsize)
@@ -110,7 +113,14 @@ def _brightness_reader(first: av.VideoFrame) -> Callable[[av.VideoFrame], np.nda
 
 
 def inspect_video(path: Path, kind: Kind = "rgb", seek_spacing: int | None = None) -> VideoInfo:
-    """Decode every frame, and refuse a file that is damaged. `alpha` looks at the values and at the opacity too."""
+    """Decodes every frame and returns what the video holds. Raises `UserError` if the file is damaged.
+
+    Args:
+        path: The video file.
+        kind: How it will be read. "gray" also measures the values, and "alpha" the values and the opacity.
+        seek_spacing: At most one seek point is kept in each block of this many frames. None means
+            `FRAMES_BETWEEN_SEEK_POINTS`.
+    """
     with decoder_errors() as errors:
         try:
             return _inspect(path, kind, seek_spacing, errors, stops_at_any_error=True)
@@ -128,7 +138,7 @@ def _intact_frames(
     decoder: av.VideoCodecContext,
     errors: list[Any],
 ) -> Iterator[av.VideoFrame]:
-    """The decoded frames, until one is flagged as corrupt or FFmpeg adds to `errors`."""
+    """Yields the decoded frames, and raises `UserError` once one is flagged as corrupt or FFmpeg adds to `errors`."""
     count = 0
 
     def require_intact(is_corrupt: bool) -> None:
@@ -156,6 +166,7 @@ def _intact_frames(
 def _inspect(
     path: Path, kind: Kind, seek_spacing: int | None, errors: list[Any], stops_at_any_error: bool
 ) -> VideoInfo:
+    """Makes one decoding pass for `inspect_video`. `errors` is the list that `decoder_errors` is filling."""
     reformatter, alpha_reformatter = VideoReformatter(), VideoReformatter()
     stamps: list[int | None] = []
     key_frames: list[int] = []
@@ -223,7 +234,7 @@ def _inspect(
 
 
 def _noting_first(packets: Iterator[av.Packet], opening: list[bytes]) -> Iterator[av.Packet]:
-    """The packets. The start of the first, where an encoder leaves its settings, is put in `opening`."""
+    """Yields the packets, and puts the start of the first, where an encoder leaves its settings, in `opening`."""
     for packet in packets:
         if not opening:
             opening.append(bytes(packet)[:8192])
@@ -231,18 +242,20 @@ def _noting_first(packets: Iterator[av.Packet], opening: list[bytes]) -> Iterato
 
 
 def _declared_seconds(stream: av.VideoStream) -> float:
+    """Returns the duration that the stream's header or tags state, or 0 if they state none."""
     if tag := re.fullmatch(r"(\d+):(\d+):([\d.]+)", stream.metadata.get("DURATION", "")):
         return int(tag[1]) * 3600 + int(tag[2]) * 60 + float(tag[3])
     return float((stream.duration or 0) * (stream.time_base or 0))
 
 
 def _thinned(key_frames: list[int], spacing: int | None) -> list[int]:
-    stretches = groupby(key_frames, lambda index: index // (spacing or FRAMES_BETWEEN_SEEK_POINTS))
-    return [next(stretch) for _, stretch in stretches]
+    """Returns the first key frame in each block of `spacing` frames."""
+    groups = groupby(key_frames, lambda index: index // (spacing or FRAMES_BETWEEN_SEEK_POINTS))
+    return [next(group) for _, group in groups]
 
 
 def disagreements(videos: Mapping[Path, VideoInfo]) -> Iterator[str]:
-    """How the videos of one clip differ from the first of them."""
+    """Yields a fault for each way in which a clip's videos differ from the first in length, size or rate."""
     (lead_path, lead), *others = videos.items()
     for path, info in others:
         if info.frames != lead.frames:

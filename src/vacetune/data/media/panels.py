@@ -1,4 +1,4 @@
-"""Pictures for people: labelled videos side by side, and contact sheets."""
+"""Draws pictures for people to look at: labelled videos side by side, and contact sheets."""
 
 from collections.abc import Iterator, Mapping
 
@@ -11,7 +11,10 @@ LABEL_HEIGHT = 22
 
 
 def views_of(plates: Plates, channels: tuple[str, ...] = ()) -> dict[str, np.ndarray]:
-    """Each thing that the model is given, as T x H x W or T x H x W x 3. A still has one frame."""
+    """Returns each part of the plates by its label, as T x H x W or T x H x W x 3.
+
+    A reference has one frame. `channels` names the control's channels, each of which gets a view of its own.
+    """
     views = {"target": plates.target, "control": plates.control}
     views |= {f"control: {name}": plates.control[..., index] for index, name in enumerate(channels)}
     views |= {"foreground mask": plates.fg_mask, "inpainting mask": plates.vace_mask}
@@ -20,12 +23,13 @@ def views_of(plates: Plates, channels: tuple[str, ...] = ()) -> dict[str, np.nda
 
 
 def labelled_rows(views: Mapping[str, np.ndarray], indices: range | list[int], width: int) -> Iterator[np.ndarray]:
-    """For each index, the views side by side under their labels, each `width` wide."""
+    """Yields an image for each frame index: the views side by side under their labels, each `width` pixels wide."""
     for index in indices:
         yield np.hstack([_panel(video[min(index, len(video) - 1)], label, width) for label, video in views.items()])
 
 
 def contact_sheet(plates: Plates, channels: tuple[str, ...], width: int = 176) -> np.ndarray:
+    """Returns one RGB image with a row of labelled views for each of the first, middle and last frames."""
     last = len(plates.control) - 1
     return np.vstack(list(labelled_rows(views_of(plates, channels), sorted({0, last // 2, last}), width)))
 

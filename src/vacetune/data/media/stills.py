@@ -1,4 +1,4 @@
-"""Reading and writing still images."""
+"""Reads and writes still images."""
 
 import warnings
 from pathlib import Path
@@ -16,7 +16,10 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def frame_count(path: Path) -> int:
-    """More than 1 for an animation or a stack. A file that can't be read counts 1, and is refused when it is opened."""
+    """Returns how many frames an image file has, which is more than 1 for an animation or a stack.
+
+    A file that can't be read counts as 1, and is refused when it is opened.
+    """
     try:
         with Image.open(path) as image:
             # A phone's JPEG can carry a second picture, such as its gain map.
@@ -26,7 +29,7 @@ def frame_count(path: Path) -> int:
 
 
 def open_still(path: Path) -> Image.Image:
-    """The whole image, upright, in its stored mode."""
+    """Returns the fully decoded image, turned upright by its EXIF tag, in its stored mode."""
     too_large = UserError(f"{path} is past the limit of {MAX_STILL_PIXELS // 10**6} megapixels. Scale it down.")
     try:
         with Image.open(path) as image:
@@ -42,12 +45,12 @@ def open_still(path: Path) -> Image.Image:
 
 
 def read_still(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
-    """H x W x 3 uint8 colours, and H x W opacity if the image has any."""
+    """Returns an image's H x W x 3 uint8 colours, and its H x W uint8 opacity or None if it has none."""
     return colours_of(open_still(path), path)
 
 
 def colours_of(image: Image.Image, path: Path) -> tuple[np.ndarray, np.ndarray | None]:
-    """As `read_still`, for an image of that file that is already open."""
+    """Returns what `read_still` does, for an image that is already open. `path` is only for messages."""
     if image.mode == "F":
         raise UserError(f"{path} holds floating-point values, whose range is unknown. Save it with 8 or 16 bits.")
     if image.mode.startswith("I"):

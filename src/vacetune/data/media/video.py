@@ -1,4 +1,4 @@
-"""Opening videos, and reading exactly the chosen frames."""
+"""Opens videos, and reads exactly the chosen frames."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,12 +20,12 @@ VIDEO_SUFFIXES = frozenset(
 )  # the usual ones; any container that FFmpeg knows is read
 # rgb: colours. gray: the first channel, and the stored numbers if the video is gray. alpha: opacity.
 Kind = Literal["rgb", "gray", "alpha"]
-SeekPoints = Sequence[Sequence[int]]
+SeekPoints = Sequence[Sequence[int]]  # the (frame index, timestamp) of some key frames, in order
 
 
 @contextmanager
 def open_video(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
-    """The file and its first video stream. FFmpeg's errors within the block become the user's."""
+    """Opens a file and yields its container and first video stream. FFmpeg's errors in the block become `UserError`."""
     # Only local files, and no frame past the limit, even while FFmpeg probes the stream.
     options = {"protocol_whitelist": "file", "max_pixels": str(MAX_FRAME_SIDE**2)}
     try:
@@ -52,7 +52,10 @@ def is_gray(frame: av.VideoFrame) -> bool:
 
 
 def pixels_of(frame: av.VideoFrame, kind: Kind, reformatter: VideoReformatter) -> np.ndarray:
-    """H x W for a gray frame that is wanted as values, and otherwise H x W x 3."""
+    """Returns a frame's pixels, turned upright.
+
+    They are H x W for "alpha", and for a gray frame that is read as "gray". Otherwise they are H x W x 3 uint8 RGB.
+    """
     if kind == "alpha":
         pixels = np.ascontiguousarray(reformatter.reformat(frame, format="rgba", threads=1).to_ndarray()[..., 3])
     elif kind == "gray" and is_gray(frame):
@@ -68,14 +71,14 @@ def first_channel(pixels: np.ndarray) -> np.ndarray:
 
 
 def decoder_for(stream: av.VideoStream, with_alpha: bool) -> av.VideoCodecContext:
-    """FFmpeg's own VP8 and VP9 decoders drop WebM's alpha, and libvpx keeps it."""
+    """Returns the stream's decoder, or libvpx if WebM's alpha is wanted, which FFmpeg's own VP8 and VP9 drop."""
     tagged = "1" in (stream.metadata.get("alpha_mode"), stream.metadata.get("ALPHA_MODE"))
     library = {"vp8": "libvpx", "vp9": "libvpx-vp9"}.get(stream.codec_context.name)
     return av.VideoCodecContext.create(library, "r") if with_alpha and tagged and library else stream.codec_context  # type: ignore[return-value]
 
 
 def holds_video(path: Path) -> bool:
-    """Whether FFmpeg finds moving pictures in a file, whatever its name."""
+    """Returns whether FFmpeg finds moving pictures in a file, whatever its name."""
     try:
         with open_video(path) as (container, stream):
             is_picture = container.format.name.endswith(("_pipe", "image2", "tty"))
@@ -85,7 +88,7 @@ def holds_video(path: Path) -> bool:
 
 
 def _numbered_frames(path: Path, start: int, seek_points: SeekPoints) -> Iterator[tuple[int, av.VideoFrame]]:
-    """Frames with their indices, from somewhere at or before `start`."""
+    """Yields (index, frame) from somewhere at or before frame `start` to the video's end."""
     before = [seek_point for seek_point in seek_points if seek_point[0] <= start]
     if len(before) > 2:
         index, timestamp = before[-1]
@@ -105,6 +108,7 @@ def _numbered_frames(path: Path, start: int, seek_points: SeekPoints) -> Iterato
 
 
 def _frames_with_alpha(path: Path) -> Iterator[tuple[int, av.VideoFrame]]:
+    """Yields (index, frame) from the video's start, through a decoder that keeps alpha."""
     with open_video(path) as (container, stream):
         decoder = decoder_for(stream, with_alpha=True)
         yield from enumerate(frame for packet in container.demux(stream) for frame in decoder.decode(packet))
@@ -113,7 +117,11 @@ def _frames_with_alpha(path: Path) -> Iterator[tuple[int, av.VideoFrame]]:
 def read_frames(
     path: Path, indices: Sequence[int], kind: Kind = "rgb", seek_points: SeekPoints = ()
 ) -> Iterator[np.ndarray]:
-    """Yield the frames at `indices`, which may repeat but never go back. One frame is held at a time."""
+    """Yields the frames at `indices`, which may repeat but never go back.
+
+    They are H x W x 3 uint8 for "rgb", and otherwise H x W. One frame is held in memory at a time. `seek_points` only
+    speed up reaching the first.
+    """
     reformatter = VideoReformatter()
     frames = _frames_with_alpha(path) if kind == "alpha" else _numbered_frames(path, indices[0], seek_points)
     for wanted, repeats in groupby(indices):
@@ -127,7 +135,7 @@ def read_frames(
 
 
 def all_frames(path: Path, kind: Kind = "rgb") -> Iterator[np.ndarray]:
-    """Yield every frame of a video, as `read_frames` gives them."""
+    """Yields every frame of a video, in the form that `read_frames` gives."""
     reformatter = VideoReformatter()
     for _, frame in _numbered_frames(path, 0, ()):
         pixels = pixels_of(frame, kind, reformatter)

@@ -1,4 +1,4 @@
-"""Writing videos, losslessly or for viewing."""
+"""Writes videos, losslessly or for viewing."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -35,7 +35,10 @@ PNG = Encoding("png", {"compression_level": "2", "pred": "up"}, "rgb24")
 
 
 def write_video(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
-    """`.mkv` is lossless FFV1. `.mp4` is H.264 that browsers play. The same frames always give the same bytes."""
+    """Writes uint8 frames, H x W x 3 or H x W, as a video.
+
+    `.mkv` is lossless FFV1, and `.mp4` is H.264 that browsers play. The same frames always give the same bytes.
+    """
     with video_writer(path, fps) as add:
         for frame in frames:
             add(frame)
@@ -49,10 +52,14 @@ def video_writer(
     durable: bool = False,
     encoding: Encoding | None = None,
 ) -> Iterator[Callable[[np.ndarray], None]]:
-    """Yield a function that takes the next frame. The file appears whole when the block ends, or not at all.
+    """Yields a function that writes the next frame. The file appears complete when the block ends, or not at all.
 
-    `times` are the frames' seconds, where they are unevenly spaced. A `durable` file is flushed to the disk. Without an
-    `encoding`, it follows from the file's name as in `write_video`.
+    Args:
+        path: The file to write.
+        fps: The frame rate.
+        times: Each frame's time in seconds, if the frames are unevenly spaced.
+        durable: Whether the file is flushed to the disk.
+        encoding: The encoder. None chooses it by the file's extension, as in `write_video`.
     """
     encoding, places = encoding or (FFV1 if path.suffix == ".mkv" else H264), count()
     is_matroska = encoding == FFV1
@@ -84,6 +91,7 @@ def video_writer(
 
 
 def _configure(stream: av.VideoStream, frame: av.VideoFrame, encoding: Encoding) -> None:
+    """Sets the stream's size, pixel format and encoder options from its first frame."""
     stream.width, stream.height = frame.width, frame.height
     stream.codec_context.thread_count = 1
     if encoding == FFV1 and frame.format.name == "gray":
