@@ -1,1 +1,1 @@
-"""A generated robot-arm dataset."""
+"""Generates the demo dataset of a robot arm."""

@@ -1,4 +1,4 @@
-"""One episode of the demo: a jointed arm carries an object across a table."""
+"""Builds one episode of the demo, in which a jointed arm carries an object across a table."""
 
 import numpy as np
 
@@ -17,7 +17,10 @@ _UP = np.array([0.0, 0.0, 1.0])
 
 
 class Episode:
-    """A random scene and motion, decided by the seed and its number."""
+    """A random scene and motion, decided by the seed and the episode's number.
+
+    With `looks_follow_ids`, each id has its colour from `LOOKS`. Otherwise the colours are random.
+    """
 
     def __init__(self, seed: int, number: int, looks_follow_ids: bool = True) -> None:
         rng = generator("demo", seed, number)
@@ -45,14 +48,15 @@ class Episode:
         self.caption = f"A robot arm moves a {thing} to the {way}."
 
     def plate(self) -> np.ndarray:
-        """The empty room."""
+        """Returns the reference image, H x W x 3 uint8, which shows the room without the arm or the objects."""
         return self.camera.render(self.room)["target"]
 
     def frame(self, time: float) -> Layers:
-        """`time` runs from 0 to 1."""
+        """Returns the layers of one frame. `time` runs from 0 at the episode's start to 1 at its end."""
         return self.camera.render(self._parts(time))
 
     def video(self, frames: int) -> dict[str, np.ndarray]:
+        """Returns each layer by name, as `frames` stacked frames that span the episode."""
         rendered = [self.frame(time) for time in np.linspace(0, 1, frames)]
         return {name: np.stack([frame[name] for frame in rendered]) for name in rendered[0]}
 
@@ -66,7 +70,7 @@ class Episode:
         return parts + [Part(bone, 1, self.colours[1]) for bone in self._arm(places[0] + self.radii[0] * _UP)]
 
     def _arm(self, grip: np.ndarray) -> list[Capsule]:
-        """Two bones of fixed length, with the elbow up."""
+        """Returns the capsules of an arm that reaches the point `grip`, by two bones of fixed length, elbow up."""
         shoulder, wrist = self.base + 0.25 * _UP, grip + 0.15 * _UP
         reach = wrist - shoulder
         bend = _UP - reach * reach[2] / (reach @ reach)

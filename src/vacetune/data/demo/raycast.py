@@ -22,14 +22,15 @@ class Solid(Protocol):
     """A shape that rays can hit."""
 
     def distances(self, eye: np.ndarray, rays: np.ndarray) -> np.ndarray:
-        """How far each unit ray goes before it hits, or infinity."""
+        """Returns how far each of the N x 3 unit rays goes from `eye` before it hits, or infinity if it misses."""
 
-    def normals(self, points: np.ndarray) -> np.ndarray: ...
+    def normals(self, points: np.ndarray) -> np.ndarray:
+        """Returns the N x 3 outward unit normals at N x 3 points on the surface."""
 
 
 @dataclass(frozen=True)
 class Capsule:
-    """All points within `radius` of a line segment. With equal ends it is a ball."""
+    """A solid made of all points within `radius` of a line segment. With equal ends it is a ball."""
 
     start: np.ndarray
     end: np.ndarray
@@ -46,13 +47,14 @@ class Capsule:
         return np.minimum.reduce(hits)
 
     def _first_root(self, a: np.ndarray | int, half_b: np.ndarray, squared_distance: np.ndarray) -> np.ndarray:
+        """Returns the smaller t with a t^2 + 2 half_b t + squared_distance = radius^2, or infinity if there is none."""
         discriminant = half_b**2 - a * (squared_distance - self.radius**2)
         return np.where(discriminant > 0, (-half_b - np.sqrt(np.abs(discriminant))) / np.maximum(a, 1e-9), np.inf)
 
     def normals(self, points: np.ndarray) -> np.ndarray:
         axis = self.end - self.start
-        share = ((points - self.start) @ axis / max(axis @ axis, 1e-9)).clip(0, 1)
-        return _unit(points - self.start - share[:, None] * axis)
+        fraction = ((points - self.start) @ axis / max(axis @ axis, 1e-9)).clip(0, 1)
+        return _unit(points - self.start - fraction[:, None] * axis)
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ class Camera:
         self.rays = _unit(np.stack([columns - size.width / 2, size.height / 2 - rows, -focal], axis=1)) @ self.axes
 
     def render(self, parts: Sequence[Part]) -> Layers:
-        """One frame of the target, depth, seg, normal and fg_mask layers."""
+        """Returns one frame of the target, depth, seg, normal and fg_mask layers."""
         distances = np.stack([part.solid.distances(self.eye, self.rays) for part in parts])
         nearest, distance = distances.argmin(axis=0), distances.min(axis=0)
         normals = np.empty_like(self.rays)
