@@ -1,1 +1,1 @@
-"""Turning loose footage into bundles."""
+"""Turns loose footage into bundles."""

@@ -1,4 +1,4 @@
-"""From what footage holds to what a bundle needs, layer by layer."""
+"""Converts each layer of loose footage to the form that a bundle stores."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -24,13 +24,17 @@ from vacetune.notices import listed
 NEAR_GRAY = 24
 PALETTE_FRAMES = 240
 
-Reader = Callable[[Sequence[int]], Iterator[np.ndarray]]
+Reader = Callable[[Sequence[int]], Iterator[np.ndarray]]  # takes frame indices, and yields those frames of one layer
 
 
 def bundle_layers(
     given: Mapping[str, FootageLayer], settings: BundleConfig, episode: Path
 ) -> tuple[dict[str, Reader], int]:
-    """A reader for each layer of the bundle, and the largest id. A palette is noted in `episode`."""
+    """Returns a reader for each layer of the bundle, and the largest segmentation id.
+
+    `given` holds the footage as rgb, depth, seg, mask and normal, of which only depth is required. If the ids come from
+    colours, their palette is written into the folder `episode`.
+    """
     layers: dict[str, Reader] = {"target": given["rgb"].colours} if "rgb" in given else {}
     layers["depth"] = _depth(given["depth"], settings)
     layers["normal"] = (
@@ -63,7 +67,7 @@ def _mapped(convert: Callable[[np.ndarray], np.ndarray], read: Reader) -> Reader
 
 
 def _depth(layer: FootageLayer, settings: BundleConfig) -> Reader:
-    """A reader of 8-bit inverse depth, whatever kind the footage holds."""
+    """Returns a reader of 8-bit inverse depth, whatever kind of depth the footage holds."""
     info, kind = layer.info, settings.depth_kind
     if info.spread > NEAR_GRAY:
         raise UserError(f"{layer.path} is in colour: its channels differ by up to {info.spread}. Export depth as gray.")
@@ -88,7 +92,7 @@ def _depth(layer: FootageLayer, settings: BundleConfig) -> Reader:
 
 
 def _ids(layer: FootageLayer, settings: BundleConfig, episode: Path) -> tuple[Reader, int]:
-    """A reader of ids, from raw ids or from colours, and the largest id."""
+    """Returns a reader of segmentation ids, from raw ids or from colours, and the largest id."""
     info = layer.info
     if info.peak < 64 and info.spread <= NEAR_GRAY and not settings.colours:
         if info.spread == 0 and info.keeps_values:

@@ -1,4 +1,4 @@
-"""Cutting one recording into the windows of one episode."""
+"""Cuts one recording into the windows of one episode."""
 
 import shutil
 from collections.abc import Mapping
@@ -25,13 +25,20 @@ _SAMPLED_FRAMES = 8
 
 
 def windows_of(frames: int, length: int, hop: int) -> list[range]:
-    """Every `hop` frames, and one more that ends with the footage if any would be left over."""
+    """Returns windows of up to `length` frames: one every `hop` frames, and a last one that ends with the footage."""
     last = max(0, frames - length)
     return [range(start, min(frames, start + length)) for start in sorted({*range(0, last, hop), last})]
 
 
 def cut(footage: Mapping[str, Path], caption: str, episode: Path, settings: BundleConfig) -> tuple[list[range], int]:
-    """Write the episode, whole or not at all. Returns its windows and its largest id."""
+    """Writes an episode of bundles, completely or not at all, and returns its windows and its largest id.
+
+    Args:
+        footage: The file or folder of each layer: depth, and any of rgb, seg, mask and normal.
+        caption: The caption of every window.
+        episode: The folder to create, which must not exist.
+        settings: How the footage is read and cut.
+    """
     if episode.exists():
         raise UserError(f"{episode} already exists, and nothing is overwritten. Set bundle.episode, or another `out`.")
     given, has_a_rate = _open(footage)
@@ -70,12 +77,12 @@ def cut(footage: Mapping[str, Path], caption: str, episode: Path, settings: Bund
 
 
 def _lead(footage: Mapping[str, Path]) -> str:
-    """The layer that gives the episode its length and rate."""
+    """Returns the name of the layer that gives the episode its length and rate."""
     return "rgb" if "rgb" in footage else "depth"
 
 
 def _open(footage: Mapping[str, Path]) -> tuple[dict[str, FootageLayer], bool]:
-    """The layers, checked against each other; and whether any of them has a frame rate of its own."""
+    """Returns the layers, checked against each other, and whether any of them has a frame rate of its own."""
     given, faults = {}, Faults()
     for name, path in footage.items():
         with faults.collect():
@@ -91,6 +98,7 @@ def _open(footage: Mapping[str, Path]) -> tuple[dict[str, FootageLayer], bool]:
 
 
 def _warn_of_symptoms(given: Mapping[str, FootageLayer], layers: Mapping[str, Reader]) -> None:
+    """Warns of hard cuts, HDR, missing frames, and depth that looks flat or inverted."""
     depth = given["depth"]
     if rgb := given.get("rgb"):
         for text in symptoms.video_symptoms(rgb.info):

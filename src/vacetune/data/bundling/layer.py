@@ -1,4 +1,4 @@
-"""One layer of loose footage, inspected."""
+"""Opens and inspects one layer of loose footage."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,13 +16,14 @@ _KINDS: dict[str, Kind] = {"depth": "gray", "seg": "gray", "mask": "alpha"}
 
 @dataclass(frozen=True)
 class FootageLayer:
-    """The rgb, depth, seg, mask or normal that `vacetune bundle` was given."""
+    """One inspected input of `vacetune bundle`: its rgb, depth, seg, mask or normal."""
 
     sequence: FrameSequence
     info: VideoInfo
 
     @classmethod
     def open(cls, name: str, path: Path) -> "FootageLayer":
+        """Decodes and returns the layer of that name. Raises `UserError` if it is damaged or cut short."""
         sequence = FrameSequence.at(path, holds_ids=name == "seg")
         info = sequence.inspect(_KINDS.get(name, "rgb"))
         if info.cut_short:
@@ -34,10 +35,13 @@ class FootageLayer:
         return self.sequence.path
 
     def colours(self, indices: Sequence[int]) -> Iterator[np.ndarray]:
+        """Yields the frames as H x W x 3 uint8 RGB."""
         return self.sequence.read(indices, "rgb")
 
     def values(self, indices: Sequence[int]) -> Iterator[np.ndarray]:
+        """Yields the frames as H x W stored numbers, from the first channel."""
         return self.sequence.read(indices, "gray")
 
     def opacities(self, indices: Sequence[int]) -> Iterator[np.ndarray]:
+        """Yields the frames' H x W alpha channels."""
         return self.sequence.read(indices, "alpha")

@@ -1,4 +1,7 @@
-"""Ids from colour-coded segmentation, however lossy. One palette serves the whole video, so ids never change."""
+"""Recovers ids from colour-coded segmentation, however lossy.
+
+One palette serves the whole video, so an object's id never changes.
+"""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -28,15 +31,25 @@ class Palette:
 
     colours: np.ndarray  # N x 3
     ids: np.ndarray  # N
-    shares: np.ndarray  # N, of the sampled pixels
-    exact: bool
+    shares: np.ndarray  # N; the fraction of the sampled pixels that each colour covers
+    exact: bool  # whether the colours are free of compression noise
     merged: list[str]  # colours that had patches of their own, but lie too close to another to be told from it
 
     @classmethod
     def find(
         cls, frames: Iterable[np.ndarray], settings: BundleConfig, earlier: Mapping[Colour, int], exact: bool
     ) -> "Palette":
-        """Named colours, those of earlier episodes, then new objects, largest first. The robot is never guessed."""
+        """Returns the palette of a segmentation video.
+
+        Ids go first to the colours named in the settings, then to those of earlier episodes, and then to new objects,
+        largest first. The robot is never guessed.
+
+        Args:
+            frames: Sampled frames, each H x W x 3 uint8.
+            settings: Gives the named colours, and what becomes of the others.
+            earlier: The id that earlier episodes gave to each colour.
+            exact: Whether every distinct colour is meant. Otherwise those closer than `SAME_COLOUR` count as one.
+        """
         named = settings.colours
         seeds = named | {
             colour: id
@@ -62,11 +75,12 @@ class Palette:
         return cls(colours[present], np.array(ids, np.uint8)[present], counts[present] / counts.sum(), exact, merged)
 
     def write(self, episode: Path) -> None:
+        """Writes each colour's id into the episode's folder, so that later episodes can reuse it."""
         ids = {bytes(colour).hex(): id for colour, id in zip(self.colours.tolist(), self.ids.tolist(), strict=True)}
         write_json(episode / PALETTE_FILE, {"format_version": PALETTE_VERSION, "ids": ids})
 
     def ids_of(self, frame: np.ndarray) -> np.ndarray:
-        """H x W ids from an H x W x 3 frame."""
+        """Returns the H x W uint8 ids of an H x W x 3 frame."""
         distinct, places = np.unique(_packed(frame), return_inverse=True)
         colours, palette = _unpacked(distinct).astype(np.float32), self.colours.astype(np.float32)
         squared = (colours**2).sum(axis=1)[:, None] - 2 * colours @ palette.T + (palette**2).sum(axis=1)
@@ -88,7 +102,7 @@ class Palette:
 
 
 def has_only_flat_colours(frame: np.ndarray) -> bool:
-    """Whether a frame's colours are all meant. Compression leaves many that never fill even 2x2 pixels."""
+    """Returns whether all of a frame's colours are intended. Compression leaves many that never fill 2x2 pixels."""
     packed = _packed(frame).reshape(frame.shape[:2])
     corner = packed[1:, 1:]
     in_patches = corner[(corner == packed[:-1, 1:]) & (corner == packed[1:, :-1]) & (corner == packed[:-1, :-1])]
@@ -97,7 +111,7 @@ def has_only_flat_colours(frame: np.ndarray) -> bool:
 
 
 def earlier_colours(out: Path) -> dict[Colour, int]:
-    """The ids that the episodes already in `out` gave to their colours."""
+    """Returns the ids that the episodes already in `out` gave to their colours."""
     colours: dict[Colour, int] = {}
     for path in sorted(out.glob(f"[!.]*/{PALETTE_FILE}")):
         match read_json(path):
@@ -108,17 +122,22 @@ def earlier_colours(out: Path) -> dict[Colour, int]:
 
 
 def _packed(pixels: np.ndarray) -> np.ndarray:
+    """Returns each RGB pixel as one integer 0xRRGGBB, in a flat array."""
     return pixels.reshape(-1, 3).astype(np.int32) @ np.array([1 << 16, 1 << 8, 1], np.int32)
 
 
 def _unpacked(numbers: np.ndarray) -> np.ndarray:
+    """Returns N x 3 RGB colours from N integers 0xRRGGBB."""
     return numbers[:, None] >> np.array([16, 8, 0]) & 255
 
 
 def _clusters(
     frames: Iterable[np.ndarray], seeds: list[Colour], exact: bool
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    """The seeds and then the commonest other colours; how many pixels each stands for; and the merged colours."""
+    """Groups the frames' colours, and returns N x 3 centres, the pixel count of each, and the merged colours.
+
+    The centres are the `seeds`, and then the commonest other colours.
+    """
     histogram, most_in_a_frame = np.zeros(2**24, np.int64), np.zeros(2**24, np.int32)
     for frame in frames:
         flat = cv2.morphologyEx(frame, cv2.MORPH_GRADIENT, FLAT_PATCH).max(axis=2) <= FLAT_RANGE

@@ -11,20 +11,21 @@ _NAMED_IDS = {"background": "0", "robot": "1"}
 
 
 class BundleConfig(Settings):
-    """How `vacetune bundle` reads footage and cuts it into windows."""
+    """The settings for how `vacetune bundle` reads footage and cuts it into windows."""
 
-    window: PositiveInt
-    hop: PositiveInt | None
+    window: PositiveInt  # in frames
+    hop: PositiveInt | None  # frames from one window's start to the next; None is `window`
     episode: Text | None
     fps: PositiveFloat | None
     reference: UserPath | None
     depth_kind: Literal["auto", "inverse", "metric"]
-    colours: Annotated[dict[tuple[int, int, int], int], Mark.FREE_TEXT]
+    colours: Annotated[dict[tuple[int, int, int], int], Mark.FREE_TEXT]  # RGB -> segmentation id
     other_colours: Literal["objects", "background"]
 
     @field_validator("colours", mode="before")
     @classmethod
     def _parse(cls, text: Any) -> dict[tuple[int, ...], int]:
+        """Parses text such as `robot:ff8000,2:00ff00` into the id of each RGB colour."""
         colours = {}
         for pair in re.findall(r"[^\s,;]+", str(text or "").lower()):
             match = re.fullmatch(r"(\w+)[:=]#?([0-9a-f]{6})", pair)

@@ -1,4 +1,4 @@
-"""Writing one bundle window."""
+"""Writes one bundle."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -20,7 +20,16 @@ def write_window(
     caption: str,
     fps: float,
 ) -> None:
-    """`frames` is the window's place in its episode, `layers` its videos by name, and `plate` its reference."""
+    """Writes one window of an episode as a bundle.
+
+    Args:
+        folder: The bundle's folder, which must not exist.
+        frames: The window's frame range in its episode.
+        layers: The uint8 frames of each layer, by name.
+        plate: The reference image, if there is one.
+        caption: The window's caption.
+        fps: The frame rate of its videos.
+    """
     folder.mkdir(parents=True)
     for layer, video in layers.items():
         write_video(folder / _FILES[layer], video, fps)
