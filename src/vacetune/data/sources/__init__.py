@@ -1,1 +1,1 @@
-"""One module for each input format."""
+"""The sources, which list and read clips. Each input format has a module."""

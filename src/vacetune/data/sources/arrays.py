@@ -1,4 +1,4 @@
-"""Layers that a caller holds in memory, checked as strictly as files are."""
+"""Provides a source for layers that a caller holds in memory, which are checked as strictly as files are."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,13 +16,21 @@ _GRAY, _COLOUR = ("depth", "seg", "vace_mask", "fg_mask"), ("target", "normal", 
 
 
 class Arrays(Source):
-    """One clip. It is no option of the `data` group, because it has no files."""
+    """A source of one clip whose layers are arrays. It is no option of the `data` group, because it has no files."""
 
     videos: dict[str, Any]
     grey_masked: bool
 
     @classmethod
     def of(cls, layers: Mapping[str, Any], max_seg_id: int, grey_masked: bool) -> "Arrays":
+        """Checks a caller's layers, and returns a source that holds them.
+
+        Args:
+            layers: Videos by name, each uint8 of T x H x W or T x H x W x 3. A mask may be bool. `boxes` holds an N x 4
+                array for each frame.
+            max_seg_id: The largest id that the adapter was trained with.
+            grey_masked: Whether a given control is turned grey where the mask is on.
+        """
         videos = {_OTHER_NAMES.get(name, name): video for name, video in layers.items()}
         if unknown := sorted(videos.keys() - {*_GRAY, *_COLOUR, "boxes"}):
             raise UserError(f"`{unknown[0]}` is not a layer. Use depth, seg, normal, rgb, boxes, control or mask.")
@@ -38,7 +46,10 @@ class Arrays(Source):
         )
 
     def control_for(self, trained: Control) -> Control:
-        """A finished control video may stand for any kind."""
+        """Returns the control to draw for an adapter that was trained with `trained`.
+
+        A finished control video may stand for any kind. Without one, a missing layer raises `UserError`.
+        """
         if "given" in self.videos:
             return Given()
         needed = {"target", "vace_mask"} if isinstance(trained, Given) else trained.layers
@@ -48,6 +59,7 @@ class Arrays(Source):
         return trained
 
     def clip(self, id: str, control: Control) -> Clip:
+        """Returns the clip that describes the arrays under that control, at Wan's frame rate and with no caption."""
         layers = set(self.videos)
         if not isinstance(control, Given):
             layers.discard("vace_mask")
@@ -75,6 +87,7 @@ class Arrays(Source):
 
 
 def _checked(name: str, layer: Any) -> np.ndarray:
+    """Returns a layer as uint8, T x H x W if it is a gray layer and else T x H x W x 3, or raises `UserError`."""
     video = np.asarray(layer)
     video = video.view(np.uint8) if video.dtype == bool and name.endswith("mask") else video
     if video.dtype != np.uint8 or video.ndim not in (3, 4) or video.shape[3:] not in ((), (3,)) or not video.size:

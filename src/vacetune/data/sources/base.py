@@ -1,4 +1,4 @@
-"""What every source is, and the helpers that they share."""
+"""Defines the base class of sources, and the helpers that they have in common."""
 
 from abc import abstractmethod
 from collections import Counter
@@ -22,7 +22,7 @@ KEYS_OF_PREPROCESSING = ("max_seg_id", "reference_frame", "grid", "depth_model",
 
 
 class Source(Settings):
-    """Lists clips, and reads the raw layers of chosen frames."""
+    """The base class of input formats. A source lists clips, checks them, and reads the layers of chosen frames."""
 
     layers: ClassVar[frozenset[str]]  # all that this format can supply; see `Layers`
     looks_like: ClassVar[str] = "clips"  # completes "holds no ..."
@@ -34,7 +34,7 @@ class Source(Settings):
     reference_frame: Annotated[
         Literal["first", "middle", "last", "random"] | None, Mark.NOT_IN_SCAN, Mark.DECIDES_VIDEOS
     ]
-    reading_rules: Literal[1, 2] | None = None  # None until it is settled
+    reading_rules: Literal[1, 2] | None = None  # None reads by the newest rules, until a run records its own
     val_episodes: Annotated[Names, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN] = None
     grid: Annotated[bool, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN, Mark.DECIDES_VIDEOS] = False
     by_length: Annotated[bool, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN] = False
@@ -44,28 +44,28 @@ class Source(Settings):
 
     @property
     def members(self) -> Mapping[str, "Source"]:
-        """The sources of a mix, by name. Any other source is its own only member, and has no name."""
+        """Returns the sources of a mix, by name. Any other source is its own only member, under the empty name."""
         return {"": self}
 
     @property
     def rules(self) -> ReadingRules:
-        """The rules by which its files are read. A stored run keeps those that it began with."""
+        """Returns the rules by which its files are read. A stored run keeps those that it began with."""
         return rules_numbered(self.reading_rules)
 
     @abstractmethod
     def find(self) -> list[Entry]:
-        """List what is under `root`, in a fixed order, without decoding anything."""
+        """Lists what is under `root`, in a fixed order, without decoding anything."""
 
     @abstractmethod
     def inspect(self, entry: Entry, layers: frozenset[str]) -> list[Clip]:
-        """Check that an entry can give `layers`, and describe its clips. Raise `UserError`, a line for each fault."""
+        """Checks that an entry can give `layers`, and returns its clips. Raises `UserError` with a line per fault."""
 
     @abstractmethod
     def read(self, clip: Clip, layers: frozenset[str], indices: Sequence[int]) -> Iterator[Layers]:
-        """Yield `layers` at the clip's own size for each index. Indices may repeat but never go back."""
+        """Yields `layers` at the clip's own size for each index. Indices may repeat but never go back."""
 
     def entries(self) -> list[Entry]:
-        """What `find` lists, with ids made unique. An empty dataset is refused."""
+        """Returns what `find` lists, with ids made unique. Raises `UserError` if the dataset is empty."""
         if self.root.is_absolute() and not self.root.exists():
             raise UserError(f"data.root={self.root} does not exist. Set it to the folder that holds your data.")
         found = self.find()
@@ -74,25 +74,31 @@ class Source(Settings):
         return _with_unique_ids(_with_own_episodes(found) if self.rules.separates_namesakes else found)
 
     def can_supply(self, control: Control | type[Control]) -> bool:
+        """Returns whether this format has every layer that the control needs, counting estimated depth."""
         return control.layers <= self.layers | (DEPTH_LAYERS if self.depth_model else set())
 
     def records_depth(self, entry: Entry) -> bool:
+        """Returns whether the entry has depth of its own, so that none needs to be estimated."""
         return bool(self.layers & DEPTH_LAYERS)
 
     def layers_to_inspect(self, entry: Entry, needed: frozenset[str]) -> frozenset[str]:
-        """Depth that the entry lacks is estimated later, from its target."""
+        """Returns the layers that the entry's own files must supply, for a run that reads the `needed` ones.
+
+        Depth that the entry lacks is estimated later, from its target.
+        """
         is_estimated = self.depth_model and needed & DEPTH_LAYERS and not self.records_depth(entry)
         return needed - DEPTH_LAYERS | {"target"} if is_estimated else needed
 
     def weights_of(self, clips: Sequence[Clip]) -> list[float] | None:
-        """How often to draw each of the training clips, in proportion. None draws all alike."""
+        """Returns each training clip's relative sampling weight, or None to draw all alike."""
         return [clip.frames for clip in clips] if self.by_length else None
 
     def episode_named(self, typed: str) -> str:
-        """The episode or pattern that one of `val_episodes` means."""
+        """Returns the episode or pattern that an item of `val_episodes` means."""
         return typed
 
     def require_control(self, control: Control) -> None:
+        """Raises `UserError`, naming the possible controls, if this source can't supply `control`."""
         if not self.can_supply(control):
             possible = ", ".join(kind.name for kind in CONTROLS if self.can_supply(kind))
             estimate = " Or estimate depth with data.depth_model." * (control.layers <= self.layers | DEPTH_LAYERS)
@@ -101,11 +107,15 @@ class Source(Settings):
             )
 
     def pixel_identity(self) -> list[Any]:
-        """What a cache key needs to know about this source."""
+        """Returns the part of a cache key that identifies this source: its settings that decide pixels."""
         return self.identity(*self.marked_keys(Mark.NOT_IN_PIXELS))
 
     def stand_in_frame(self, clip: Clip, indices: Sequence[int], rng: np.random.Generator | None) -> int | None:
-        """The frame that serves as the reference of a clip that has none."""
+        """Returns the index of the frame that serves as the reference of a clip that has none, or else None.
+
+        `indices` are the window's frames. "random" picks from the entire clip, or takes the window's first frame if
+        `rng` is None.
+        """
         if clip.references or self.reference_frame is None or "target" not in clip.layers:
             return None
         anywhere = int(rng.integers(clip.frames)) if rng else indices[0]
@@ -113,25 +123,29 @@ class Source(Settings):
         return choices[self.reference_frame]
 
     def id_of(self, path: Path) -> str:
-        """A clip's path under the root without a file extension, or the root's name if that is the clip."""
+        """Returns a clip's id: its path under the root, or else just its name, without a file extension."""
         inside = path != self.root and path.is_relative_to(self.root)
         name = path.relative_to(self.root) if inside else Path(path.resolve().name)
         return (name if path.is_dir() else name.with_suffix("")).as_posix()
 
 
 class CaptionedSource(Source):
-    """A format that may lack captions."""
+    """A source whose clips may lack captions, in which case they get `caption`."""
 
     caption: Annotated[Text | None, Mark.NOT_IN_PIXELS]
 
     def caption_of(self, entry: Entry) -> str:
+        """Returns the text of the entry's caption file, or else `caption`, or else the empty string."""
         if "caption.txt" in entry.files:
             return read_text(entry.files["caption.txt"]).strip()
         return (self.caption or "").strip()
 
 
 def _with_own_episodes(entries: list[Entry]) -> list[Entry]:
-    """Where an episode is just a clip's name, two files that differ only in their extensions don't share it."""
+    """Returns the entries with separate episodes for files that differ only in their extensions.
+
+    It applies only where an episode is just its clip's name.
+    """
     owners: dict[str, Path | None] = {}
     apart = []
     for entry in entries:
@@ -143,6 +157,7 @@ def _with_own_episodes(entries: list[Entry]) -> list[Entry]:
 
 
 def _with_unique_ids(entries: list[Entry]) -> list[Entry]:
+    """Returns the entries with a suffix, such as `_2`, on each id that repeats an earlier one."""
     taken = {entry.id for entry in entries}
     uses: Counter[str] = Counter()
     unique = []
@@ -158,11 +173,14 @@ def _with_unique_ids(entries: list[Entry]) -> list[Entry]:
 
 
 def side_by_side(streams: Mapping[str, Iterator[np.ndarray]], count: int) -> Iterator[Layers]:
-    """For each of `count` frames, the next image of every stream, by name."""
+    """Yields, for each of `count` frames, the next image of every stream, by name."""
     for _ in range(count):
         yield {name: next(stream) for name, stream in streams.items()}
 
 
 def binary_mask(frame: np.ndarray, peak: int) -> np.ndarray:
-    """255 where a mask is on. One that holds only 0 and 1 is on at 1."""
+    """Returns a uint8 mask that is 255 where `frame` is above 127, and 0 elsewhere.
+
+    `peak` is the largest value in the mask's video. If that is 1, the mask is on at 1.
+    """
     return (frame > (0 if peak == 1 else 127)).view(np.uint8) * np.uint8(255)

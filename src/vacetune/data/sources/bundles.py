@@ -1,4 +1,4 @@
-"""Bundles: `<episode>/vace/window_*` folders with a target, three control layers, a mask, a plate and a caption."""
+"""Reads bundles: `<episode>/vace/window_*` folders with a target, control layers, a mask, a reference and a caption."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -27,7 +27,7 @@ _USUAL_NAMES = {
 
 
 class Bundles(Source):
-    """Each window folder is a clip, and the folder above `vace` is its episode."""
+    """A source in which each window folder is a clip, and the folder above `vace` is its episode."""
 
     layers = frozenset({"target", "depth", "seg", "normal", "fg_mask"})
     looks_like = "bundles (<episode>/vace/window_* folders)"
@@ -92,11 +92,12 @@ class Bundles(Source):
         return side_by_side({layer: read_stream(clip, layer, indices) for layer in layers}, len(indices))
 
     def _patterns(self, key: str) -> Sequence[str]:
+        """Returns the glob patterns for the file that a setting, such as `mask_name`, names."""
         name = getattr(self, key)
         return (name, f"{name}.*") if name else _USUAL_NAMES[key]
 
     def _matches(self, entry: Entry, key: str) -> list[Path]:
-        """The files of that name, or else a folder of frames with it."""
+        """Returns the entry's files that match the setting `key`, or else a folder of frames with that name."""
         patterns = [pattern.lower() for pattern in self._patterns(key)]
         files = [path for name, path in entry.files.items() if any(fnmatchcase(name, each) for each in patterns)]
         if (
@@ -108,7 +109,7 @@ class Bundles(Source):
         return [path for name, path in entry.files.items() if f"{name}.*" in patterns and path.is_dir()]
 
     def _name_unused(self, entry: Entry, used: set[Path]) -> None:
-        """A control that this run doesn't need is no surprise, but any other file may be a misnamed one."""
+        """Gives a notice of the bundle's unused files, which may be misnamed. Unneeded controls don't count."""
         known = {*used, *self._matches(entry, "caption_name"), entry.files.get("sample.json")}
         known |= {_control_file(entry, name) for name in CONTROL_FILES.values()}
         if unused := [path.name for path in entry.files.values() if path not in known]:
@@ -118,6 +119,10 @@ class Bundles(Source):
             )
 
     def _file(self, entry: Entry, key: str, suffixes: frozenset[str], required: bool) -> Path | None:
+        """Returns the one file that matches the setting `key`, preferring those with one of `suffixes`.
+
+        Several matches raise `UserError`. No match does too if the file is `required`, and otherwise gives None.
+        """
         matches = self._matches(entry, key)
         matches = [path for path in matches if path.suffix.lower() in suffixes] or matches
         if len(matches) > 1:
@@ -128,6 +133,7 @@ class Bundles(Source):
         return matches[0] if matches else None
 
     def _faults(self, layer: str, info: VideoInfo, frames: int | None) -> Iterator[str]:
+        """Yields what is wrong with one layer's video. `frames` is the length that sample.json states, if known."""
         convert = "or convert it with `vacetune bundle`"
         if frames not in (None, info.frames):
             yield f"has {info.frames} frames, but frame_range in sample.json gives {frames}. Export the window again."
@@ -143,13 +149,14 @@ class Bundles(Source):
 
 
 def _control_file(entry: Entry, name: str) -> Path:
-    """The usual file, or else the only other file or folder of its stem, such as a still or a folder of frames."""
+    """Returns the file `name`, or else the only other file or folder with its stem, such as a folder of frames."""
     stem = name.partition(".")[0]
     others = [path for other, path in entry.files.items() if other.partition(".")[0] == stem]
     return entry.files.get(name) or (others[0] if len(others) == 1 else Path(entry.details["in"], name))
 
 
 def _start_and_length(path: Path) -> tuple[int, int]:
+    """Returns a window's first frame in its episode and its frame count, from its sample.json."""
     sample = read_json(path)
     match sample:
         case {"frame_range": [int(start) | float(start), int(end) | float(end)]} if (

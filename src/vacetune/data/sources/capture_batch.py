@@ -1,4 +1,4 @@
-"""Batches of box-labelled frames, and eight features that describe each frame."""
+"""Collates box-labelled frames into batches, and computes eight features that describe each frame."""
 
 import warnings
 from collections.abc import Sequence
@@ -20,11 +20,14 @@ class CaptureBatch(NamedTuple):
     boxes: "Tensor"  # B x max_boxes x 4, zero-padded
     box_mask: "Tensor"  # B x max_boxes, bool
     features: "Tensor"  # B x 8: mean RGB, population std RGB, width / height, boxes kept
-    boxes_cut: int
+    boxes_cut: int  # how many boxes past `max_boxes` were dropped from the batch
 
 
 def frame_features(image: np.ndarray, boxes_kept: int) -> np.ndarray:
-    """The eight features of an H x W x 3 image, which is uint8 or in [0, 1]. OpenCV sums in float64."""
+    """Returns eight features of an image: mean RGB, population std RGB, width / height, and `boxes_kept`.
+
+    The image is H x W x 3, either uint8 or in [0, 1], and the moments are always in [0, 1]. OpenCV sums in float64.
+    """
     moments = np.concatenate(cv2.meanStdDev(np.ascontiguousarray(image))).ravel() / (
         255 if image.dtype == np.uint8 else 1
     )
@@ -32,7 +35,7 @@ def frame_features(image: np.ndarray, boxes_kept: int) -> np.ndarray:
 
 
 def collate_captures(frames: Sequence[CaptureFrame], max_boxes: int) -> CaptureBatch:
-    """Stack frames of one size. Boxes past `max_boxes` are cut, with a warning."""
+    """Stacks frames of one size into a batch. A frame's boxes past `max_boxes` are dropped, with a warning."""
     import torch
 
     _require_batch(len(frames), max_boxes)
@@ -49,7 +52,7 @@ def collate_captures(frames: Sequence[CaptureFrame], max_boxes: int) -> CaptureB
 
 
 def capture_features(images: "Tensor", boxes: "Tensor", box_mask: "Tensor", max_boxes: int) -> "Tensor":
-    """B x 8, from a batch that is already collated."""
+    """Returns the B x 8 float32 `frame_features` of a collated batch, whose shapes are as in `CaptureBatch`."""
     import torch
 
     _require_batch(len(images), max_boxes)

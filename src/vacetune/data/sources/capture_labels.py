@@ -1,4 +1,4 @@
-"""The label files of a simulator capture, one for each frame."""
+"""Reads the label files of a simulator capture, of which there is one for each frame."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -38,7 +38,7 @@ class FrameLabels(BaseModel):
     """The contents of one frame's label file."""
 
     frame_id: int
-    sim_time: FiniteFloat
+    sim_time: FiniteFloat  # in seconds
     image: str | None = None
     image_present: bool = True
     labels: list[Label] = []
@@ -50,7 +50,7 @@ class FrameLabels(BaseModel):
         return self
 
     def boxes(self, size: Size) -> np.ndarray:
-        """N x 4 in [0, 1]."""
+        """Returns N x 4 boxes, as x0, y0, x1, y1 in [0, 1], for an image of `size`. Labels with no box are left out."""
         boxes = [
             label.bbox_norm or np.divide(label.bbox_px or (), size[::-1] * 2).clip(0, 1)
             for label in self.labels
@@ -59,7 +59,7 @@ class FrameLabels(BaseModel):
         return np.array(boxes, np.float64).reshape(-1, 4)
 
     def image_path(self, run: Path, images_dir: str) -> Path:
-        """Where the frame's image is. A path that leaves the run's folder is refused."""
+        """Returns the path of the frame's image. A path that leaves the run's folder is refused."""
         # By name, not by following links: an images folder that links to another disk is common.
         path = Path(os.path.normpath(run / images_dir / (self.image or "").replace("\\", "/")))
         if not path.is_relative_to(os.path.normpath(run)):
@@ -77,10 +77,12 @@ class CaptureFrame(NamedTuple):
 
 
 def label_files(folder: Path) -> list[Path]:
+    """Returns the `.json` files in a folder, or an empty list if there is no such folder."""
     return [path for path in visible_entries(folder) if path.suffix.lower() == ".json"] if folder.is_dir() else []
 
 
 def read_label(path: Path) -> FrameLabels:
+    """Returns one frame's labels, or raises `UserError` with a line for each invalid field."""
     try:
         return FrameLabels.model_validate(read_json(path))
     except ValidationError as error:
@@ -91,7 +93,7 @@ def read_label(path: Path) -> FrameLabels:
 
 
 def read_labels(paths: Sequence[Path]) -> list[tuple[Path, FrameLabels]]:
-    """In the order of `frame_id`."""
+    """Returns each path with its labels, in the order of `frame_id`. A repeated `frame_id` is refused."""
     frames, faults = [], Faults()
     for path in paths:
         with faults.collect():
@@ -105,7 +107,7 @@ def read_labels(paths: Sequence[Path]) -> list[tuple[Path, FrameLabels]]:
 
 
 def read_capture(run: str | Path, labels_dir: str = "labels", images_dir: str = ".") -> Iterator[CaptureFrame]:
-    """The frames of a run that have an image, in order."""
+    """Yields the frames of a capture that have an image, in order. Both folder names are relative to `run`."""
     paths = label_files(Path(run) / labels_dir)
     if not paths:
         raise UserError(f"{Path(run) / labels_dir} holds no .json labels. Check the path.")

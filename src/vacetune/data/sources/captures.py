@@ -1,4 +1,4 @@
-"""Simulator captures: a folder of images, and a file of boxes for each."""
+"""Reads simulator captures: a folder of images, and a file of boxes for each image."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ from vacetune.storage.files import files_by_name, folders_under, visible_entries
 
 
 class Captures(CaptionedSource):
-    """Each capture is an episode, and each stretch of its frames that have images is a clip."""
+    """A source in which each capture is an episode, and each unbroken segment of its frames with images is a clip."""
 
     layers = frozenset({"target", "boxes"})
     looks_like = "capture runs (folders with labels/*.json)"
@@ -43,14 +43,14 @@ class Captures(CaptionedSource):
 
     def inspect(self, entry: Entry, layers: frozenset[str]) -> list[Clip]:
         frames = read_labels([path for role, path in entry.files.items() if role.startswith("label ")])
-        stretches = [list(group) for present, group in groupby(frames, lambda each: each[1].image_present) if present]
-        if not stretches:
+        segments = [list(group) for present, group in groupby(frames, lambda each: each[1].image_present) if present]
+        if not segments:
             raise UserError(f"{entry.details['run']} has no frame with an image. Check `image_present` in its labels.")
         clips, faults = [], Faults()
-        for stretch in stretches:
-            id = entry.id if len(stretches) == 1 else f"{entry.id}_from_{stretch[0][1].frame_id}"
+        for segment in segments:
+            id = entry.id if len(segments) == 1 else f"{entry.id}_from_{segment[0][1].frame_id}"
             with faults.collect():
-                clips.append(self._clip(id, entry, stretch, layers))
+                clips.append(self._clip(id, entry, segment, layers))
         faults.raise_any()
         return clips
 
@@ -60,6 +60,7 @@ class Captures(CaptionedSource):
             yield frame | ({"target": read_still(clip.files[f"image {index}"])[0]} if "target" in layers else {})
 
     def _clip(self, id: str, entry: Entry, frames: list[tuple[Path, FrameLabels]], layers: frozenset[str]) -> Clip:
+        """Checks one segment's images and times, and returns its clip. The frame rate follows from `sim_time`."""
         faults, files = Faults(), {f"label {index}": path for index, (path, _) in enumerate(frames)}
         size = Size(*self.image_size[::-1]) if self.image_size and "target" not in layers else None
         supplied = frozenset({"boxes"}) if size else self.layers

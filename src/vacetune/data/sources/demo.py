@@ -1,4 +1,4 @@
-"""Generated bundles, written on first use and then read like any others."""
+"""The demo source, whose bundles are generated on first use and then read like any others."""
 
 import shutil
 
@@ -17,12 +17,13 @@ _WINDOWS = (range(7), range(4, 11))
 
 
 class Demo(Bundles):
-    """Bundles of a ray-cast robot arm, which need no download."""
+    """A source of bundles that show a ray-cast robot arm, and need no download."""
 
     episodes: PositiveInt
     seed: NonNegativeInt
 
     def entries(self) -> list[Entry]:
+        """Returns the demo's entries, after generating the bundles if `root` is absent or empty."""
         marker, made_with = (
             self.root / "demo.json",
             {"version": DEMO_VERSION, "episodes": self.episodes, "seed": self.seed},
@@ -39,6 +40,7 @@ class Demo(Bundles):
         return super().entries()
 
     def _generate(self, made_with: dict[str, int]) -> None:
+        """Writes every episode to a scratch folder, and then renames that to `root`."""
         scratch = scratch_beside(self.root)
 
         def write(number: int) -> None:

@@ -1,4 +1,4 @@
-"""DiffSynth's and VideoX-Fun's metadata files, as programs and spreadsheets write them."""
+"""Reads DiffSynth's and VideoX-Fun's metadata files, as programs and spreadsheets write them."""
 
 import csv
 import io
@@ -36,7 +36,11 @@ Row = dict[str, Any]
 
 
 def read_metadata(path: Path, rules: ReadingRules) -> list[tuple[str, Row]]:
-    """Each row's place, for messages, and its cells that are not empty, under our column names."""
+    """Returns (place, cells) for each row of a CSV, JSON or JSONL file.
+
+    The place names the file and the line or row, for messages. The cells are those that are not empty, under our column
+    names.
+    """
     text = read_text(path, MAX_METADATA_BYTES)
     csv_rows = partial(_csv_rows, rules=rules)
     reader: Any = {".json": _json_rows, ".jsonl": _jsonl_rows}.get(path.suffix.lower(), csv_rows)
@@ -65,6 +69,7 @@ def read_metadata(path: Path, rules: ReadingRules) -> list[tuple[str, Row]]:
 
 
 def _with_our_names(row: Row) -> Row:
+    """Returns the row with VideoX-Fun's column names replaced by ours, and without VideoX-Fun's `type`."""
     ours = {
         _OTHER_NAMES[name] if _OTHER_NAMES.get(name, name) not in row else name: value for name, value in row.items()
     }
@@ -73,7 +78,7 @@ def _with_our_names(row: Row) -> Row:
 
 @lru_cache(maxsize=256)
 def _meant_column(name: str, present: frozenset[str]) -> str | None:
-    """The column that a row lacks, and that this name is a typo of or VACE's other word for."""
+    """Returns the column, not among those `present`, that `name` is a typo of or VACE's other word for, or None."""
     absent = [column for column in COLUMNS if column not in present]
     if name in ("vace_mask", "mask") and "vace_video_mask" in absent:
         return "vace_video_mask" if name == "vace_mask" or "fg_mask" in present else "vace_video_mask` or `fg_mask"
@@ -81,7 +86,10 @@ def _meant_column(name: str, present: frozenset[str]) -> str | None:
 
 
 def spreadsheet_text(text: str) -> str:
-    """A leading space keeps a spreadsheet from running text as a formula. We, and Wan's tokenizer, strip it again."""
+    """Returns the text with a leading space if a spreadsheet would otherwise run it as a formula.
+
+    `read_metadata` and Wan's tokenizer strip the space again.
+    """
     return f" {text}" if text.startswith(("=", "+", "-", "@")) else text
 
 
@@ -125,7 +133,10 @@ def _csv_reader(lines: list[str], delimiter: str) -> Any:
 
 
 def _column_names(cells: list[str]) -> list[str]:
-    """A column with no name is pandas' index if it is the first. Later ones are named by their place."""
+    """Returns the normalised column names of a header's cells.
+
+    A first column with no name is pandas' index, and stays unnamed. Later ones are named by their position.
+    """
     names = [_column(cell) for cell in cells]
     while names and not names[-1]:
         names.pop()
@@ -133,7 +144,7 @@ def _column_names(cells: list[str]) -> list[str]:
 
 
 def _header_line(path: Path, lines: list[str]) -> tuple[int, str]:
-    """The first line that names our columns, and the separator that makes it so."""
+    """Returns the index of the first line that names our columns, and the separator with which it does."""
     for number in range(min(len(lines), _TITLE_ROWS)):
         for delimiter in ",;\t|":
             with suppress(csv.Error):

@@ -1,4 +1,4 @@
-"""Several sources of any formats, trained on together."""
+"""Combines several sources of any formats, so that they are trained on together."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +16,10 @@ INHERITED = frozenset(Source.model_fields) - {"root", "val_episodes"}
 
 
 class Mix(Source):
-    """`root` is the file that lists them. Each is scanned by itself, and its clips' ids then start with its name."""
+    """A source made of named, weighted member sources, which the YAML file at `root` lists.
+
+    Each member is scanned by itself, and its clips' ids then start with its name.
+    """
 
     layers = frozenset()
 
@@ -45,13 +48,14 @@ class Mix(Source):
                 raise UserError(f"{' and '.join(lacking)} in {self.root}: {error}") from None
 
     def weights_of(self, clips: Sequence[Clip]) -> list[float]:
+        """Returns each clip's sampling weight, scaled so that a member's clips add up to that member's weight."""
         weights: dict[str, float] = {}
         for name, member in self.members.items():
-            own, share = [clip for clip in clips if clip.source == name], self.sources[name]["weight"]
-            if share and not own:
+            own, source_weight = [clip for clip in clips if clip.source == name], self.sources[name]["weight"]
+            if source_weight and not own:
                 raise UserError(f"The source {name} has no clip left to train on. Hold out less, or give it weight 0.")
             within = member.weights_of(own) or [1.0] * len(own)
-            scale = share / (sum(within) or 1)
+            scale = source_weight / (sum(within) or 1)
             weights |= {clip.id: weight * scale for clip, weight in zip(own, within, strict=True)}
         return [weights[clip.id] for clip in clips]
 
@@ -67,6 +71,7 @@ class Mix(Source):
 
 @lru_cache(maxsize=256)
 def _member(tree: str) -> Source:
+    """Returns the source that a JSON object of settings describes. It takes text so that it can be cached."""
     values = json.loads(tree)
     kind, _ = class_named(values.pop("_target_")), values.pop("weight")
     if not (isinstance(kind, type) and issubclass(kind, Source)):

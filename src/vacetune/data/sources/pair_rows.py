@@ -1,4 +1,4 @@
-"""From the rows of a metadata file to entries: their files, ids, episodes and prompts."""
+"""Turns the rows of a metadata file into entries, with their files, ids, episodes and prompts."""
 
 import ast
 import os
@@ -19,6 +19,7 @@ LAYER_COLUMNS = {"target": "video", "given": "vace_video", "vace_mask": "vace_vi
 
 
 def entries_of(table: Path, root: Path, rules: ReadingRules) -> list[Entry]:
+    """Returns an entry for each row of the metadata file `table`, whose paths are relative to its own folder."""
     rows, finder = read_metadata(table, rules), PathFinder(table.parent)
     files = [_files(place, row, finder) for place, row in rows]
     leads = [each.get("target") or each.get("given") for each in files]
@@ -36,7 +37,10 @@ def entries_of(table: Path, root: Path, rules: ReadingRules) -> list[Entry]:
 
 
 def _frame_range(place: str, row: Row) -> list[int | None] | None:
-    """The row's first frame and the one after its last, which is None for the video's end."""
+    """Returns the row's [first frame, frame after the last], or None if it gives no range.
+
+    An end of None means the video's end.
+    """
     cells = [str(row.get("start_frame", 0)), str(row.get("end_frame", ""))]
     if "frame_range" in row:
         if row.keys() & {"start_frame", "end_frame"}:
@@ -54,6 +58,7 @@ def _frame_range(place: str, row: Row) -> list[int | None] | None:
 
 
 def _names(place: str, row: Row, finder: PathFinder) -> dict[str, str]:
+    """Returns the row's file names as they were typed, by role."""
     names = {layer: row[column] for layer, column in LAYER_COLUMNS.items() if column in row}
     names |= {f"reference {n}": name for n, name in enumerate(_listed(row.get("vace_reference_image", []), finder))}
     if not all(isinstance(name, str) and "\0" not in name for name in names.values()):
@@ -66,7 +71,10 @@ def _files(place: str, row: Row, finder: PathFinder) -> dict[str, Path]:
 
 
 def _listed(cell: object, finder: PathFinder) -> list[object]:
-    """In a CSV cell, a list is written as JSON or as Python prints it, or is typed with Windows' single backslashes."""
+    """Returns the names in a cell that holds one name or a list of them.
+
+    In a CSV cell, a list is written as JSON or as Python prints it, or is typed with Windows' single backslashes.
+    """
     if not (isinstance(cell, str) and cell.startswith("[") and cell.endswith("]")):
         return cell if isinstance(cell, list) else [cell]
     readings = []
@@ -74,12 +82,16 @@ def _listed(cell: object, finder: PathFinder) -> list[object]:
         with suppress(ValueError, SyntaxError, RecursionError), warnings.catch_warnings(action="ignore"):
             readings.append(ast.literal_eval(text))
     readings = [each for each in readings if isinstance(each, list)]
-    whole = (each for each in readings if all(finder.find(str(name)).exists() for name in each))
-    return next(whole, readings[-1] if readings else [cell])
+    existing = (each for each in readings if all(finder.find(str(name)).exists() for name in each))
+    return next(existing, readings[-1] if readings else [cell])
 
 
 def _ids(leads: Iterable[Path], folder: Path, root: Path) -> dict[Path, str]:
-    """Each file's path under the metadata's folder or the root, or else under the common parent of all such files."""
+    """Returns an id for each row's main file, which is its relative path without an extension.
+
+    The path is relative to the metadata's `folder` or the `root`, or else to the common parent of all files outside
+    both.
+    """
     bases = [
         base
         for each in (folder, root)
@@ -98,11 +110,15 @@ def _without_extension(path: Path, base: Path) -> str:
 
 
 def _episode(cell: object) -> str:
-    """A spreadsheet or pandas turns 1 into 1.0 wherever a column has an empty cell."""
+    """Returns a cell as a name, with 1.0 read as 1.
+
+    A spreadsheet or pandas turns 1 into 1.0 wherever a column has an empty cell.
+    """
     return re.sub(r"^(-?\d+)\.0$", r"\1", str(cell))
 
 
 def _prompt(place: str, cell: object, rules: ReadingRules) -> str:
+    """Returns a prompt cell as text. A list of one prompt is unwrapped, and a longer one is refused."""
     if not isinstance(cell, list | dict) or rules.keeps_listed_prompt(place):
         return str(cell)
     if isinstance(cell, list) and len(cell) == 1 and isinstance(cell[0], str):

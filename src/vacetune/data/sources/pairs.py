@@ -1,4 +1,4 @@
-"""DiffSynth's own dataset format, or a plain folder of videos with captions beside them."""
+"""Reads DiffSynth's own dataset format, or a plain folder of videos with captions beside them."""
 
 import filecmp
 from collections.abc import Iterator, Sequence
@@ -24,13 +24,13 @@ _WRITE_METADATA = "To pair videos with their controls and masks, write a metadat
 
 
 class Pairs(CaptionedSource):
-    """Each row of the metadata, or each video of a plain folder, is a clip."""
+    """A source in which each row of the metadata, or each video of a plain folder, is a clip."""
 
     layers = frozenset({"target", "given", "kept", "vace_mask", "fg_mask"})
     looks_like = "metadata rows and no videos"
 
     metadata: Text | None
-    grey_masked: bool
+    grey_masked: bool  # whether a given control is turned grey where its mask is on
 
     def find(self) -> list[Entry]:
         if table := self._table():
@@ -69,7 +69,7 @@ class Pairs(CaptionedSource):
             videos = _cut(videos, place, *entry.details["frame_range"])
         caption = entry.details.get("prompt") or self.caption_of(entry)
         clip = clip_of_streams(entry, files, videos, caption, references, self.rules)
-        # By content: a copy of the target under another name gives the answer away just as well.
+        # Contents are compared, because a copy of the target under another name gives the answer away just as well.
         control_is_target = "given" not in files or ("target" in files and _same_bytes(files["given"], files["target"]))
         if "vace_mask" in files and (control_is_target or self.grey_masked):
             clip = replace(clip, layers=clip.layers - {"given"} | {"kept"})
@@ -91,6 +91,7 @@ class Pairs(CaptionedSource):
             yield {layer: frame[layer] for layer in layers}
 
     def _table(self) -> Path | None:
+        """Returns the path of the metadata file, or None if `root` is a plain folder or one video."""
         if not self.root.is_dir():
             return None if is_video(self.root) else self.root
         if self.metadata:
@@ -102,6 +103,7 @@ class Pairs(CaptionedSource):
 
 
 def _cut(videos: dict[str, VideoInfo], place: str, start: int, end: int | None) -> dict[str, VideoInfo]:
+    """Returns the layers' descriptions cut to the frames from `start` up to `end`, where None is the video's end."""
     frames = next(iter(videos.values())).frames
     if not start < (end or frames) <= frames:
         raise UserError(

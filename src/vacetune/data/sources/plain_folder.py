@@ -1,4 +1,4 @@
-"""The clips of a folder that has no metadata: videos, and photos and folders of frames that have a caption."""
+"""Finds the clips of a folder that has no metadata: videos, and photos and folders of frames that have a caption."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -18,7 +18,10 @@ _RARER_VIDEO_SUFFIXES = {".mts", ".m2ts", ".flv", ".wmv", ".mxf", ".ogv", ".3gp"
 
 
 def clips_in(root: Path, rules: ReadingRules) -> Iterator[tuple[Path, Path | None]]:
-    """Each clip's footage and its caption file. `root` may be one video. All that is left out is noticed."""
+    """Yields each clip's footage, with its caption file or None.
+
+    `root` may be one video. Each file that is left out gets a notice.
+    """
     taken: set[Path] = set()
     for folder in folders_under(root) if root.is_dir() else [root.parent]:
         if folder in taken:
@@ -45,6 +48,7 @@ def clips_in(root: Path, rules: ReadingRules) -> Iterator[tuple[Path, Path | Non
 
 
 def is_video(path: Path) -> bool:
+    """Returns whether a path is a video or an animation, by its extension if that tells, and else by its contents."""
     suffix = path.suffix.lower()
     if path.is_dir() or suffix in _NEVER_VIDEO:
         return False
@@ -56,11 +60,13 @@ def is_video(path: Path) -> bool:
 
 
 def _is_pictures(path: Path) -> bool:
+    """Returns whether a path is a still image, or a folder with images and no video."""
     files = visible_entries(path) if path.is_dir() else [path]
     return any(each.suffix.lower() in IMAGE_SUFFIXES for each in files) and not any(map(is_video, files))
 
 
 def _why_not(path: Path) -> str:
+    """Returns the reason why a file is no clip, worded to follow "because"."""
     if path.suffix.lower() in IMAGE_SUFFIXES:
         return "a photo counts only with a .txt caption of its own"
     return "no footage has its name" if path.suffix.lower() == ".txt" else "it holds no video"

@@ -20,48 +20,55 @@ _KEPT = "The run keeps that, as it began with it; a new run doesn't."
 
 
 class ReadingRules:
-    """Today's rules. Each attribute and method is a point at which an earlier release differed."""
+    """The current rules for reading files. Each attribute and method is a point at which `FirstRules` differs."""
 
-    pads_photos = False  # to a video's length
+    pads_photos = False  # whether a photo is padded to a video's length
     separates_namesakes = True  # two files that differ only in their extensions are two episodes
     finds_mask_folders = True  # a bundle's mask may be a folder of frames
     # A metadata file may have `frame_range` and `camera`, VideoX-Fun's names beside `video`, and no misspelt column.
     knows_later_columns = True
 
     def leaves_out(self, path: Path) -> bool:
-        """Whether footage in a folder with no metadata is ignored."""
+        """Returns whether this footage, in a folder with no metadata, is ignored."""
         return False
 
     def gives_photos_to_ffmpeg(self, paths: Collection[Path]) -> bool:
-        """Whether a clip of those files is decoded as videos are, whose JPEG decoder rounds in its own way."""
+        """Returns whether a clip of these files is decoded by FFmpeg, whose JPEG decoder rounds in its own way."""
         return False
 
     def uses_alpha(self) -> bool:
-        """Asked of a mask whose matte is in its alpha channel."""
+        """Returns whether a mask whose matte is in its alpha channel is read from that channel."""
         return True
 
     def keeps_listed_prompt(self, place: str) -> bool:
-        """Asked of a row whose prompt is a list: whether that is used as text, with its brackets."""
+        """Returns whether a prompt that is a list is used as text, with its brackets. `place` names its row."""
         return False
 
     def header(self, path: Path, parsed: list[str], split_at_separators: list[str]) -> list[str]:
-        """The column names of a CSV file, from its header as parsed and as split with no regard for quotes."""
+        """Returns a CSV file's column names, given its header as parsed and as split with no regard for quotes."""
         return parsed
 
     def row_entry(self, entry: Entry, names: Mapping[str, str], episode: object, folder: Path) -> Entry:
-        """A metadata row's entry. `names` are its files as typed, by role, and `episode` is its cell or None."""
+        """Returns the entry to use for a metadata row.
+
+        Args:
+            entry: The row's entry under the current rules.
+            names: Its file names as typed, by role.
+            episode: Its `episode` cell, or None.
+            folder: The folder of the metadata file.
+        """
         return entry
 
     def depth_range(self, without_strays: DepthRange, of_all_pixels: Callable[[], DepthRange]) -> DepthRange:
-        """The range by which a scene's depth is scaled."""
+        """Returns the (near, far) range by which a scene's depth is scaled: without outliers, or of all pixels."""
         return without_strays
 
     def warn_of_photos(self, clips: Sequence[Clip], frames: int) -> None:
-        """Say so if photos among the clips train at the videos' count of `frames`."""
+        """Gives a notice if photos among the clips are padded to the videos' count of `frames`."""
 
 
 class FirstRules(ReadingRules):
-    """The rules of the first release. Each says so where it changes what is read."""
+    """The rules of `data.reading_rules=1`. They give a notice where they change what is read."""
 
     pads_photos = True
     separates_namesakes = finds_mask_folders = knows_later_columns = False
@@ -124,5 +131,5 @@ NEWEST_RULES = 2
 
 
 def rules_numbered(number: int | None) -> ReadingRules:
-    """The rules that `data.reading_rules` names. None is the newest."""
+    """Returns the rules that `data.reading_rules` names. None means the newest."""
     return FirstRules() if number == 1 else ReadingRules()

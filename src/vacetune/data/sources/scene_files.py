@@ -1,4 +1,4 @@
-"""The two stored forms of a Cosmos/GEN3C scene: a folder, and a `.pt` file."""
+"""Reads the two stored forms of a Cosmos/GEN3C scene: a folder, and a `.pt` file."""
 
 import pickle
 import zipfile
@@ -35,12 +35,12 @@ class Geometry(NamedTuple):
 
     depth: np.ndarray  # T x H x W
     mask: np.ndarray  # T x H x W
-    w2c: np.ndarray
-    intrinsics: np.ndarray
+    w2c: np.ndarray  # T x 4 x 4, world to camera
+    intrinsics: np.ndarray  # T x 3 x 3, in pixels
 
 
 def read_scene(path: str | Path) -> Scene:
-    """The five float32 tensors of a scene folder or `.pt` file."""
+    """Returns the five float32 tensors of a scene folder or `.pt` file."""
     import torch
 
     path = Path(path)
@@ -55,6 +55,7 @@ def read_scene(path: str | Path) -> Scene:
 
 
 def read_geometry(files: dict[str, Path]) -> Geometry:
+    """Returns a scene folder's arrays, with their shapes checked. `files` gives each path by its usual file name."""
     if missing := [files[name] for name in SCENE_FILES[1:] if not files[name].exists()]:
         raise UserError(f"{missing[0]} is missing. A scene folder needs {', '.join(SCENE_FILES)}.")
     depth = read_npz_array(files["depth.npz"], "depth")
@@ -74,7 +75,7 @@ def read_geometry(files: dict[str, Path]) -> Geometry:
 
 
 def read_pt(path: Path) -> Scene:
-    """Mapped from the file, in the stored dtypes."""
+    """Returns the scene in a `.pt` file, in its stored dtypes, and memory-mapped if the file's format allows."""
     import torch
 
     require_small(path, _unpacked_bytes(path) // len(Scene._fields))
@@ -100,6 +101,7 @@ def read_pt(path: Path) -> Scene:
 
 
 def require_shape(path: Path, name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> None:
+    """Raises `UserError` if the array `name` in a scene's file doesn't have the `expected` shape."""
     if found != expected:
         raise UserError(
             f"{path} has {name} of shape {found}, where the rest of the scene needs {expected}. Export it again."
@@ -107,6 +109,7 @@ def require_shape(path: Path, name: str, found: tuple[int, ...], expected: tuple
 
 
 def _unpacked_bytes(path: Path) -> int:
+    """Returns the uncompressed size of a zip archive, or the size of any other file."""
     try:
         with zipfile.ZipFile(path) as archive:
             return sum(member.file_size for member in archive.infolist())

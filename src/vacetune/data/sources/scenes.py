@@ -1,4 +1,4 @@
-"""RGB-D scenes with camera poses, in the Cosmos/GEN3C layout."""
+"""Reads RGB-D scenes with camera poses, in the Cosmos/GEN3C layout."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -25,12 +25,12 @@ from vacetune.storage.files import files_by_name, folders_under
 
 
 class Scenes(CaptionedSource):
-    """Each scene folder or `.pt` file is a clip and an episode."""
+    """A source in which each scene folder or `.pt` file is a clip and an episode."""
 
     layers = frozenset({"target", "depth", "normal", "kept", "cameras"})
     looks_like = "scene folders (rgb.mp4, depth.npz, mask.npz, camera.npz) and no .pt files"
 
-    fps: PositiveFloat
+    fps: PositiveFloat  # for scenes that have no video to give a rate
 
     def find(self) -> list[Entry]:
         entries = []
@@ -93,6 +93,8 @@ class Scenes(CaptionedSource):
             yield frame
 
     def _depth_range(self, depth: np.ndarray, mask: np.ndarray) -> tuple[float, float] | None:
+        """Returns the (near, far) range that scales the scene's T x H x W depth, or None if no depth is valid."""
+
         def frames() -> Iterator[np.ndarray]:
             return (valid_or_nan(frame, valid > 0.5) for frame, valid in zip(depth, mask, strict=True))
 
@@ -110,6 +112,7 @@ def _geometry(files: dict[str, Path]) -> Geometry:
 
 
 def _colours(clip: Clip, indices: Sequence[int]) -> Iterator[np.ndarray]:
+    """Yields the scene's frames at `indices` as H x W x 3 uint8, from either stored form."""
     if "pt" not in clip.files:
         yield from read_stream(clip, "target", indices)
         return

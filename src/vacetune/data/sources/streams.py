@@ -1,4 +1,4 @@
-"""Clips whose layers are each a file or a folder of frames."""
+"""Inspects and reads clips whose layers are each a file or a folder of frames."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -28,7 +28,14 @@ def _kind(layer: str) -> Kind:
 def inspect_streams(
     files: Mapping[str, Path], faults: Faults, known_frames: int | None = None, photos_as_videos: bool = False
 ) -> dict[str, VideoInfo]:
-    """The layers that can be read, by name. What is wrong with any of them, or between them, goes to `faults`."""
+    """Decodes a clip's layers, and returns a description of each that can be read, by name.
+
+    Args:
+        files: The file or folder of each layer, by name.
+        faults: Collects what is wrong with any layer, or between them.
+        known_frames: The frame count that the clip should have, if its format states one.
+        photos_as_videos: Whether every file is decoded by FFmpeg, even a photo.
+    """
     videos = {}
     for layer, path in files.items():
         with faults.collect():
@@ -54,7 +61,10 @@ def clip_of_streams(
     references: Sequence[Path],
     rules: ReadingRules,
 ) -> Clip:
-    """A clip whose layers are these checked videos. The first gives its length, size and rate."""
+    """Returns a clip whose layers are these checked videos, and reports their symptoms as notices.
+
+    The first video gives the clip its length, size and rate.
+    """
     for text in _symptoms(videos):
         notice(text)
     lead = next(iter(videos.values()))
@@ -77,6 +87,7 @@ def clip_of_streams(
 
 
 def read_stream(clip: Clip, layer: str, indices: Sequence[int]) -> Iterator[np.ndarray]:
+    """Yields the uint8 frames at `indices` of one layer of a clip from `clip_of_streams`. Masks are 0 or 255."""
     how = clip.details[layer]
     sequence = FrameSequence(clip.files[layer], how.get("form", "video"), clip.seek_hints.get(layer, ()))
     in_the_file = [how.get("first", 0) + index for index in indices]
@@ -85,7 +96,10 @@ def read_stream(clip: Clip, layer: str, indices: Sequence[int]) -> Iterator[np.n
 
 
 def _how_to_read(info: VideoInfo, rules: ReadingRules) -> dict[str, Any]:
-    """It is part of the clip's digest, so a plain video's must stay as it is."""
+    """Returns the details that `read_stream` needs for one layer.
+
+    They are part of the clip's digest, so those of a plain video must not change.
+    """
     how: dict[str, Any] = {"peak": info.peak} | ({} if info.form == "video" else {"form": info.form})
     if info.span:
         how |= {"first": info.span.start, "frames": len(info.span)}
@@ -95,6 +109,7 @@ def _how_to_read(info: VideoInfo, rules: ReadingRules) -> dict[str, Any]:
 
 
 def _symptoms(videos: Mapping[str, VideoInfo]) -> Iterator[str]:
+    """Yields the warnings that the timing and thumbnails of a clip's layers give reason for."""
     for layer, info in videos.items():
         yield from symptoms.timing_symptoms(info, f"its {layer} video" if layer != "given" else "its control video")
     target, given, depth, mask = (videos.get(layer) for layer in ("target", "given", "depth", "fg_mask"))

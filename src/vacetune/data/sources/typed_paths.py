@@ -1,4 +1,4 @@
-"""Finding the file that a metadata cell names, whichever system wrote it."""
+"""Finds the file that a metadata cell names, whichever operating system wrote it."""
 
 import os
 import unicodedata
@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 
 def plain_name(name: str) -> str:
-    """What Windows and macOS take for the same name: letter case and the way that accents are composed don't count."""
+    """Returns a name with its letter case and accent composition normalised, to match as Windows and macOS do."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
@@ -19,7 +19,7 @@ class PathFinder:
         self._listings: dict[Path, dict[str, list[str]]] = {}
 
     def find(self, name: str) -> Path:
-        """The path as it is typed, if nothing by that or an equivalent name exists."""
+        """Returns the existing path with that or an equivalent name, or else the path as it was typed."""
         path = self._folder
         for part in PurePosixPath(name.replace("\\", "/")).parts:
             # The parent of a linked folder is that of the real one, as it is for the shell and for DiffSynth.
