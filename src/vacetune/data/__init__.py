@@ -1,1 +1,1 @@
-"""From files to the pixels that the model sees. Nothing here imports torch at import time."""
+"""Turns files into the pixels that the model sees. Nothing here imports torch at import time."""

@@ -1,4 +1,4 @@
-"""What is legal in a dataset but probably not what the user meant."""
+"""Warns of what is valid in a dataset but is probably not what the user meant."""
 
 import hashlib
 from collections import defaultdict
@@ -16,14 +16,17 @@ from vacetune.data.split import Split
 from vacetune.data.symptoms import CONTROL_IS_TARGET, FLAT_CONTROL, is_flat, look_the_same
 from vacetune.data.types import MID_GREY, WAN_FPS, Clip, Plates
 
-BLACK = 4 / 255
+BLACK = 4 / 255  # a frame is black if each channel's mean and standard deviation are below this
 FROZEN_DIFFERENCE = 0.02  # mean levels between two frames; a lossy repeat is not quite identical
 FROZEN_FRAMES = 5
-FAR_FROM_WAN_RATE = 1.3
+FAR_FROM_WAN_RATE = 1.3  # a ratio of frame rates, either way
 
 
 def setting_warnings(dataset: PlateDataset, clip: Clip, tokens: Callable[[str], int], limit: int) -> Iterator[str]:
-    """The warnings about one clip that need no pixels. `limit` is the most tokens that a caption may have."""
+    """Yields the warnings about one clip that need no pixels.
+
+    `tokens` counts a caption's tokens, and `limit` is the most that a caption may have.
+    """
     recipe = dataset.plain_recipe(clip)
     count = len(recipe.indices)
     if padding := count - recipe.real_frames:
@@ -45,7 +48,7 @@ def setting_warnings(dataset: PlateDataset, clip: Clip, tokens: Callable[[str], 
 
 
 def pixel_warnings(dataset: PlateDataset, clip: Clip) -> tuple[list[str], str]:
-    """The warnings from every frame of one clip, and a digest of its target's pixels."""
+    """Decodes every frame of one clip, and returns its warnings and a digest of its target's pixels."""
     if clip.tiles:
         found = [pixel_warnings(dataset, tile) for tile in clip.tiles]
         named = [
@@ -74,7 +77,7 @@ def pixel_warnings(dataset: PlateDataset, clip: Clip) -> tuple[list[str], str]:
 
 
 def control_warnings(plates: Plates) -> Iterator[str]:
-    """From the control as the model will see it, whatever source and format it came from."""
+    """Yields the warnings about the control as the model will see it, whatever source and format it came from."""
     if plates.vace_mask is None and is_flat(plates.control) and not (plates.control == MID_GREY).all():
         yield FLAT_CONTROL
     if (
@@ -86,6 +89,7 @@ def control_warnings(plates: Plates) -> Iterator[str]:
 
 
 def sibling_warnings(split: Split) -> Iterator[str]:
+    """Yields a warning if a held-out clip looks like another camera of a training clip."""
     if pairs := split.sibling_cameras():
         (held_out, trained), more = pairs[0], f", as do {len(pairs) - 1} more" * (len(pairs) > 1)
         yield (
@@ -96,7 +100,7 @@ def sibling_warnings(split: Split) -> Iterator[str]:
 
 
 def dataset_warnings(dataset: PlateDataset, split: Split, pixels: dict[str, str], batch_size: int) -> Iterator[str]:
-    """Those about the clips together. `pixels` gives a digest of each clip's target, by id."""
+    """Yields the warnings about the clips as a set. `pixels` gives a digest of each clip's target, by id."""
     if dataset.source.val_fraction and not split.held_out:
         yield "There is only one episode, so nothing can be held out. Add another."
     yield from sibling_warnings(split)

@@ -1,4 +1,4 @@
-"""Augmentations. Each draws its values once, into a Recipe, and then applies them with no randomness left."""
+"""The augmentations. Each draws its values once, into a Recipe, and then applies them with no randomness left."""
 
 import re
 from typing import Annotated, Any, ClassVar
@@ -17,7 +17,10 @@ Strength = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Augmentation(Settings):
-    """Override `draw`, and the hooks that you need. Each hook gets the values that `draw` returned."""
+    """The base class of augmentations.
+
+    Override `draw`, and the `on_` hooks that you need. Each hook gets the values that `draw` returned.
+    """
 
     # Layers that hold the colours of the target. What changes one of them must change them all.
     COLOUR_LAYERS: ClassVar[frozenset[str]] = frozenset({"target", "kept", "reference"})
@@ -25,27 +28,34 @@ class Augmentation(Settings):
     enabled: bool = True
 
     def draw(self, rng: np.random.Generator) -> Values | None:
-        """JSON values for one variant of one clip, or None to leave that variant alone."""
+        """Returns the JSON values for one variant of one clip, or None to leave that variant alone."""
         return None
 
     def on_view(self, values: Values, view: View) -> View:
+        """Returns the resize and crop that all layers get in place of `view`."""
         return view
 
     def on_frame(self, values: Values, layer: str, frame: np.ndarray) -> np.ndarray:
-        """Return a new array. Layers come at the training size; `reference` and `reference_alpha` at their own."""
+        """Returns one augmented frame of the named layer. It must not change `frame` in place.
+
+        Layers come at the training size, except `reference` and `reference_alpha`, which come at their own.
+        """
         return frame
 
     def on_control(self, values: Values, control: np.ndarray, channels: tuple[str, ...]) -> np.ndarray:
+        """Returns one augmented H x W x 3 uint8 frame of the drawn control. `channels` is `Control.channels`."""
         return control
 
     def on_placement(self, values: Values, placement: Placement) -> Placement:
+        """Returns the scale and position of the references on their canvas."""
         return placement
 
     def on_caption(self, values: Values, caption: str) -> str:
+        """Returns the caption that matches the augmented pixels."""
         return caption
 
     def possible_captions(self, caption: str) -> set[str] | None:
-        """All that `on_caption` can make of a caption. None if only drawing every variant can tell."""
+        """Returns all that `on_caption` can make of a caption, or None if only drawing every variant can tell."""
         return {caption} if type(self).on_caption is Augmentation.on_caption else None
 
 
@@ -55,11 +65,11 @@ class Dropout(Augmentation):
     probability: Probability
 
     def drops_caption(self, rng: np.random.Generator) -> bool:
-        """Asked for each sample of each step."""
+        """Returns whether a sample gets the empty caption. It is called for each sample of each step."""
         return False
 
     def drops_references(self, rng: np.random.Generator) -> bool:
-        """Asked once for a whole step, because it changes the batch's shape."""
+        """Returns whether a step has no references. It is called once a step, because it changes the batch's shape."""
         return False
 
 
@@ -128,7 +138,7 @@ class DepthScaleShift(Augmentation):
     """Scales and shifts inverse depth, as another sensor or estimator would."""
 
     scale: Strength
-    shift: Strength  # as a share of the full range
+    shift: Strength  # as a fraction of the full range
 
     def draw(self, rng: np.random.Generator) -> Values:
         return {"scale": 1 + rng.uniform(-1, 1) * self.scale, "shift": rng.uniform(-1, 1) * self.shift * 255}

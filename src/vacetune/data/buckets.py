@@ -1,4 +1,4 @@
-"""The size at which each clip is trained."""
+"""The policies that choose the size at which each clip is trained."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -14,6 +14,7 @@ Table = Mapping[str, tuple[int, int]]  # aspect -> (width, height)
 
 
 def _both_ways(square: int | None, four_three: tuple[int, int], sixteen_nine: tuple[int, int]) -> Table:
+    """Returns a table with both landscape sizes, their portrait forms, and a square of that side if one is given."""
     table = {"4:3": four_three, "3:4": four_three[::-1], "16:9": sixteen_nine, "9:16": sixteen_nine[::-1]}
     return {"1:1": (square, square), **table} if square else table
 
@@ -44,15 +45,18 @@ def _ratio(aspect: str) -> float:
 
 
 def closest_aspect(size: Size, table: Table) -> str:
+    """Returns the table's aspect, such as "16:9", whose ratio is closest to that of `size`."""
     return min(table, key=lambda aspect: abs(_ratio(aspect) - size.width / size.height))
 
 
 def _closest_size(size: Size, table: Table) -> Size:
+    """Returns the table's size for the closest aspect, with its sides rounded down to multiples of 16."""
     width, height = table[closest_aspect(size, table)]
     return Size(height // 16 * 16, width // 16 * 16)
 
 
 def sizes_from_long_side(long_side: int) -> Table:
+    """Returns a table of sizes with that long side in pixels. All sides are rounded down to multiples of 16."""
     long = long_side // 16 * 16
     return _both_ways(long, (long, round(long * 3 / 4) // 16 * 16), (long, round(long * 9 / 16) // 16 * 16))
 
@@ -61,15 +65,16 @@ class SizePolicy(Settings):
     """Gives the size at which a clip of some size is trained. Both sides are multiples of 16."""
 
     @abstractmethod
-    def for_training(self, source: Size) -> Size: ...
+    def for_training(self, source: Size) -> Size:
+        """Returns the training size for a clip whose own size is `source`."""
 
     def for_validation(self, source: Size) -> Size:
-        """The centre crop that validation takes from the training size."""
+        """Returns the size of the centre crop that validation takes from the training size."""
         return self.for_training(source)
 
 
 class Fixed(SizePolicy):
-    """One size for every clip."""
+    """Trains every clip at one size."""
 
     height: Side
     width: Side

@@ -12,31 +12,36 @@ from pydantic import Field, NonNegativeInt
 from vacetune.data.types import MID_GREY, Layers, Size
 from vacetune.settings import Settings
 
-# Gradients as Canny measures them. Below the first, a flat picture's noise would be drawn.
+# The least upper threshold, as Canny measures gradients, and the ratio of the lower threshold to the upper.
+# With a smaller upper threshold, a flat picture's noise would be drawn.
 _WEAKEST_STRONG_EDGE, _WEAK_TO_STRONG = 30, 0.4
 
 
 @cache
 def seg_levels(max_seg_id: int) -> np.ndarray:
-    """A table of 256 bytes: the grey level of each id, with `max_seg_id` at 255."""
+    """Returns a lookup table of 256 bytes: the grey level of each id, with `max_seg_id` and above at 255."""
     return np.round(np.arange(256, dtype=np.float32).clip(0, max_seg_id) * np.float32(255 / max_seg_id)).astype(
         np.uint8
     )
 
 
 def unit_normals(normal: np.ndarray) -> np.ndarray:
-    """H x W x 3 normal bytes, brought back to unit length."""
+    """Returns H x W x 3 uint8 normals, brought back to unit length."""
     vectors = normal / np.float32(127.5) - 1
     return normal_bytes(vectors / np.linalg.norm(vectors, axis=-1, keepdims=True))
 
 
 def normal_bytes(vectors: np.ndarray) -> np.ndarray:
-    """From components in [-1, 1] to bytes."""
+    """Returns the components of normals, which are in [-1, 1], as uint8."""
     return np.round((vectors * 0.5 + 0.5) * 255).astype(np.uint8)
 
 
 def box_pixels(boxes: np.ndarray, size: Size) -> list[list[int]]:
-    """The visible part of each box as x0, y0, x1, y1 in whole pixels, ends excluded."""
+    """Returns the visible part of each box as x0, y0, x1, y1 in integer pixels, ends excluded.
+
+    `boxes` is N x 4, in fractions of the frame. A box outside the frame is dropped, and any other is at least one pixel
+    wide and high.
+    """
     limits = np.array(size[::-1] * 2)
     visible = boxes[(boxes[:, :2] < 1).all(axis=1) & (boxes[:, 2:] > 0).all(axis=1)]
     corners = np.round(visible.clip(0, 1) * limits).astype(int)
@@ -59,14 +64,14 @@ class Control(Settings):
 
     @abstractmethod
     def draw(self, frame: Layers, size: Size, max_seg_id: int) -> np.ndarray:
-        """H x W x 3 uint8, from layers that are already at `size`."""
+        """Returns one H x W x 3 uint8 frame of the control, from layers that are already at `size`."""
 
     def for_data(self, has_depth: bool) -> "Control":
-        """The control that a run uses and records, once its data is known."""
+        """Returns the control that a run uses and records, once it is known whether all its data has depth."""
         return self
 
     def for_clip(self, targets: Iterable[np.ndarray]) -> "Control":
-        """The control that draws one clip. `targets` are a few of its frames, which are decoded only if looked at."""
+        """Returns the control that draws one clip. `targets` are a few of its frames, decoded only if iterated."""
         return self
 
 
@@ -76,7 +81,7 @@ class Composite(Control):
     name = "composite"
     channels = ("depth", "seg", "normal")
     layers = frozenset(channels)
-    renormalize: bool
+    renormalize: bool  # whether normals are brought back to unit length
 
     def draw(self, frame: Layers, size: Size, max_seg_id: int) -> np.ndarray:
         normal = unit_normals(frame["normal"]) if self.renormalize else frame["normal"]
@@ -108,7 +113,7 @@ class Normal(Control):
 
     name = "normal"
     layers = frozenset({"normal"})
-    renormalize: bool
+    renormalize: bool  # whether normals are brought back to unit length
 
     def draw(self, frame: Layers, size: Size, max_seg_id: int) -> np.ndarray:
         return unit_normals(frame["normal"]) if self.renormalize else frame["normal"]
@@ -142,7 +147,7 @@ def _grey_where_generated(frame: Layers) -> np.ndarray:
 
 
 def hide(pixels: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """The pixels, with mid-grey wherever the H x W mask is on."""
+    """Returns the pixels with mid-grey wherever `mask` is above 0. The mask has their shape, without channels."""
     return np.where(mask[..., None] > 0, np.uint8(MID_GREY), pixels)
 
 
@@ -165,7 +170,7 @@ class Edges(Control):
 
     name = "edges"
     layers = frozenset({"target"})
-    low: NonNegativeInt
+    low: NonNegativeInt  # Canny's lower and upper gradient thresholds
     high: NonNegativeInt
 
     def draw(self, frame: Layers, size: Size, max_seg_id: int) -> np.ndarray:
@@ -178,10 +183,13 @@ class AdaptiveEdges(Control):
     name = "adaptive_edges"
     layers = frozenset({"target"})
 
-    strong_share: Annotated[float, Field(gt=0, lt=1)]
+    strong_share: Annotated[float, Field(gt=0, lt=1)]  # the fraction of pixels above the upper threshold
 
     def for_clip(self, targets: Iterable[np.ndarray]) -> Edges:
-        """One pair of thresholds serves all frames, so that edges don't flicker with them."""
+        """Returns `Edges` with thresholds from the targets' gradients.
+
+        One pair of thresholds serves all frames, so that the edges don't flicker.
+        """
         greys = (cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY) for frame in targets)
         gradients = [np.abs(cv2.spatialGradient(grey)).sum(axis=0) for grey in greys]
         high = max(_WEAKEST_STRONG_EDGE, round(np.quantile(gradients, 1 - self.strong_share)))
@@ -207,7 +215,7 @@ class Blur(Control):
     name = "blur"
     layers = frozenset({"target"})
 
-    sigma: Annotated[float, Field(gt=0, le=0.25)]  # as a share of the shorter side
+    sigma: Annotated[float, Field(gt=0, le=0.25)]  # as a fraction of the shorter side
 
     def draw(self, frame: Layers, size: Size, max_seg_id: int) -> np.ndarray:
         return cv2.GaussianBlur(frame["target"], (0, 0), self.sigma * min(size))

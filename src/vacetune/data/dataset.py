@@ -35,7 +35,7 @@ _ALWAYS_READ = frozenset({"target", "fg_mask", "vace_mask", "boxes"})
 
 @dataclass(frozen=True)
 class PlateDataset:
-    """A map-style dataset whose keys are Recipes."""
+    """A map-style dataset that takes a Recipe as its key and returns that recipe's Plates."""
 
     source: Source
     control: Control
@@ -45,18 +45,23 @@ class PlateDataset:
     augment: Mapping[str, Augmentation]
     variant_seed: int
     tasks: TaskConfig = PLAIN_CONTROL
-    variants: int | None = None  # of each clip, or with `data.by_length` of each window's length of it
+    variants: int | None = None  # per clip, or with `data.by_length` per window's length; None is unlimited
 
     def source_of(self, clip: Clip) -> Source:
+        """Returns the source that reads the clip, which in a mix is one of its members."""
         return self.members[clip.source]
 
     def variant_count(self, clip: Clip) -> int | None:
+        """Returns how many variants of the clip are trained on, or None if there is no limit."""
         if self.variants and self.source_of(clip).by_length:
             return math.ceil(self.variants * self.frames.windows_in(clip))
         return self.variants
 
     def plain_recipe(self, clip: Clip, size: Size | None = None) -> Recipe:
-        """The clip as validation and sampling see it."""
+        """Returns the recipe that validation and sampling use: a centre crop with no augmentation.
+
+        `size`, if given, replaces the size that the size policy would choose.
+        """
         cover = size or self.size.for_training(clip.size)
         view = View.covering(clip.size, cover, size or self.size.for_validation(clip.size))
         indices, real_frames = self._choose_frames(clip, None)
@@ -65,7 +70,10 @@ class PlateDataset:
         )
 
     def training_recipe(self, clip: Clip, variant: int) -> Recipe:
-        """Each choice has a stream of its own, so switching one augmentation leaves the others as they were."""
+        """Returns the recipe of one numbered variant of a clip, with its window, augmentations and task drawn.
+
+        Each choice has its own random generator, so switching one augmentation leaves the others as they were.
+        """
         key = self.variant_seed, clip.id, variant
         size = self.size.for_training(clip.size)
         view, caption, effects = View.covering(clip.size, size, size), clip.caption, []
@@ -75,25 +83,25 @@ class PlateDataset:
                 effects.append((augmentation, values))
         indices, real_frames = self._choose_frames(clip, generator(*key, "window"))
         if self.source_of(clip).by_length and (count := self.variant_count(clip)) and self.frames.windows_in(clip) > 1:
-            # Evenly spread, because random windows would leave gaps.
+            # The variants' windows are evenly spread, because random windows would leave gaps.
             indices, real_frames = self.frames.choose_at(clip, variant % count / (count - 1))
         reference_frame = self.source_of(clip).stand_in_frame(clip, indices, generator(*key, "reference"))
         recipe = Recipe(clip, indices, real_frames, view, caption, reference_frame, tuple(effects))
         return replace(recipe, task=self.tasks.draw(recipe.shape, real_frames, generator(*key, "task")))
 
     def task_recipes(self, recipe: Recipe) -> dict[TaskName, Recipe]:
-        """A plain recipe under each trained task that suits it, with choices that depend on its clip alone."""
+        """Returns a copy of a plain recipe for each trained task that suits it, seeded by the clip's id alone."""
         return {
             name: replace(recipe, task=self.tasks.instance(name, recipe.real_frames, generator(recipe.clip.id, name)))
             for name in self.tasks.possible(recipe.shape, recipe.real_frames)
         }
 
     def _choose_frames(self, clip: Clip, rng: np.random.Generator | None) -> tuple[tuple[int, ...], int]:
-        """A photo trains as one frame, and is not padded to a video."""
+        """Returns the frame indices and how many are not padding. A photo is one frame, unless the rules pad it."""
         return ((0,), 1) if clip.frames == 1 and not self.source.rules.pads_photos else self.frames.choose(clip, rng)
 
     def key(self, recipe: Recipe) -> str:
-        """A digest of all that decides a recipe's pixels, and of no path."""
+        """Returns the recipe's cache key: a digest of all that decides its pixels, which includes no path."""
         effects = [(augmentation.identity(), values) for augmentation, values in recipe.effects]
         swap = recipe.swap and (recipe.swap[0], self.key(recipe.swap[1]))
         choices = recipe.indices, recipe.real_frames, asdict(recipe.view), recipe.reference_frame, effects, swap
@@ -102,11 +110,12 @@ class PlateDataset:
 
     @cached_property
     def members(self) -> Mapping[str, Source]:
-        """As `Source.members`, which a mix builds anew each time."""
+        """Returns `Source.members`, cached because a mix builds it anew each time."""
         return self.source.members
 
     @cached_property
     def _identities(self) -> dict[str, list[Any]]:
+        """Returns, by source name, the part of a cache key that all recipes of that source have in common."""
         common = self.control.identity(), self.letterbox.identity()
         return {name: [PLATES_VERSION, source.pixel_identity(), *common] for name, source in self.members.items()}
 
@@ -117,7 +126,7 @@ class PlateDataset:
         return recipe.task.apply(self._swapped(plates, *recipe.swap) if recipe.swap else plates)
 
     def stream(self, recipe: Recipe) -> Iterator[Layers]:
-        """The recipe's frames one at a time, as `draw` gives them. Its task is not applied."""
+        """Yields the recipe's frames one at a time, as `draw` returns them. The recipe's task is not applied."""
         if recipe.clip.tiles:
             for frames in zip(*map(self.stream, recipe.tiles()), strict=True):
                 yield {name: tiled([frame[name] for frame in frames], recipe.view.size) for name in frames[0]}
@@ -128,20 +137,26 @@ class PlateDataset:
             yield self.draw(recipe, raw, control)
 
     def read(self, clip: Clip, layers: frozenset[str], indices: Sequence[int]) -> Iterator[Layers]:
-        """As `Source.read`, with estimated depth too. The clip is no grid."""
+        """Yields raw layers as `Source.read` does, using estimated depth if there is any. `clip` must not be a grid."""
         estimated = layers & DEPTH_LAYERS if clip.estimated_depth else frozenset()
         frames = self.source_of(clip).read(clip, layers - estimated, indices)
         return _with_depth(frames, clip, estimated, indices) if estimated else frames
 
     def _sampled_targets(self, recipe: Recipe) -> Iterator[np.ndarray]:
-        """The same few frames for any window and augmentation of the clip."""
+        """Yields up to five evenly spaced target frames, the same for any window and augmentation of the clip."""
         clip, size = recipe.clip, recipe.view.size
         for index in sorted({part * (clip.frames - 1) // 4 for part in range(5)}):
             (frame,) = self.read(clip, frozenset({"target"}), [index])
             yield View.covering(clip.size, size, size).apply("target", frame["target"])
 
     def draw(self, recipe: Recipe, raw: Layers, drawn_as: Control) -> Layers:
-        """From one frame's layers at the clip's own size to its control, and its target and masks if it has them."""
+        """Returns one frame's `control` at the recipe's size, with its `target` and masks if it has them.
+
+        Args:
+            recipe: Gives the crop and the augmentations.
+            raw: The frame's layers at the clip's own size.
+            drawn_as: The control format, as `Control.for_clip` returned it for this clip.
+        """
         _require_layer_shapes(recipe.clip, raw)
         size = recipe.view.size
         frame = {name: _augmented(recipe, name, recipe.view.apply(name, pixels)) for name, pixels in raw.items()}
@@ -161,7 +176,7 @@ class PlateDataset:
         }
 
     def references(self, recipe: Recipe) -> Iterator[np.ndarray]:
-        """Each on its canvas, at the recipe's size."""
+        """Yields each reference image, augmented and letterboxed to the recipe's size, as H x W x 3 uint8."""
         if recipe.clip.tiles:
             yield from (
                 tiled(each, recipe.view.size) for each in zip(*map(self.references, recipe.tiles()), strict=True)
@@ -181,6 +196,7 @@ class PlateDataset:
             yield self.letterbox.apply(_augmented(recipe, "reference", image), alpha, recipe.view.size, placement)
 
     def _swapped(self, plates: Plates, part: str, donor: Recipe) -> Plates:
+        """Returns the plates with `part` taken from `donor`: "reference", "control" or a control channel's name."""
         if part == "reference":
             theirs = list(self.references(donor))
             return replace(plates, references=tuple(theirs[n % len(theirs)] for n in range(len(plates.references))))
@@ -193,7 +209,7 @@ class PlateDataset:
 
 
 def plates_of(frames: Iterable[Layers], count: int, real_frames: int) -> Plates:
-    """`count` frames as `PlateDataset.draw` gives them, stacked. They have no reference and no caption yet."""
+    """Stacks `count` frames from `PlateDataset.draw` into Plates that have no reference and no caption yet."""
     videos: dict[str, np.ndarray] = {}
     for position, frame in enumerate(frames):
         for name, pixels in frame.items():
@@ -205,7 +221,10 @@ def plates_of(frames: Iterable[Layers], count: int, real_frames: int) -> Plates:
 
 
 def require_unchanged(clip: Clip) -> None:
-    """Otherwise new pixels would be stored under the digest of the old ones."""
+    """Raises `UserError` if the clip's files have changed since the scan.
+
+    Otherwise new pixels would be stored under the digest of the old ones.
+    """
     for each in clip.tiles or [clip]:
         if each.paths and stamp(each.paths) != each.stamp and contents_digest(each) != each.digest:
             raise UserError(f"The files of {each.id} changed after they were checked. Start again.")
@@ -214,6 +233,7 @@ def require_unchanged(clip: Clip) -> None:
 def _with_depth(
     frames: Iterable[Layers], clip: Clip, layers: frozenset[str], indices: Sequence[int]
 ) -> Iterator[Layers]:
+    """Yields the frames with `layers` (depth, normals or both) added from the clip's estimated depth."""
     if not (clip.estimated_depth and clip.estimated_depth.exists()):
         raise UserError(
             f"The estimated depth of {clip.id} was deleted from the cache while it was needed. Start again."
@@ -229,7 +249,10 @@ def _augmented(recipe: Recipe, layer: str, frame: np.ndarray) -> np.ndarray:
 
 
 def _require_layer_shapes(clip: Clip, frame: Layers) -> None:
-    """A plug-in source that gives floats or another size would otherwise be cast or stretched in silence."""
+    """Raises `UserError` unless every layer but the boxes is uint8 at the clip's size.
+
+    Floats or another size from a plug-in source would otherwise be cast or resized silently.
+    """
     for name, pixels in frame.items():
         if name != "boxes" and (pixels.dtype != np.uint8 or pixels.shape[:2] != clip.size):
             found = f"{pixels.dtype} of shape {pixels.shape}"

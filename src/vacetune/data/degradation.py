@@ -1,4 +1,4 @@
-"""Spoiling a continuation's given frames as generated ones are spoiled, so that the model learns not to copy faults."""
+"""Degrades a continuation's given frames to resemble generated ones, so that the model learns not to copy faults."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ import numpy as np
 
 from vacetune.randomness import generator
 
-# The most of each fault. Sizes are shares of the frame's height, so that they mean the same at any resolution.
+# The upper limit of each fault. Sizes are fractions of the frame's height, so they mean the same at any resolution.
 MOST_BLUR = 1 / 50
 MOST_BLOTCH_LEVELS = 16
 _BLOTCH_ROWS = 12
@@ -15,10 +15,13 @@ _BLOTCH_ROWS = 12
 
 @dataclass(frozen=True)
 class Degradation:
-    """Blur and coloured blotches. Both keep a frame's mean colour, which a later window has no other way to know."""
+    """A blur and coloured blotches, with their strengths chosen.
 
-    blur: float
-    blotch_levels: float
+    Both keep a frame's mean colour, which a later window has no other way to know.
+    """
+
+    blur: float  # the Gaussian's sigma, as a fraction of the frame's height
+    blotch_levels: float  # the blotches' standard deviation, in levels out of 255
     seed: int
 
     @classmethod
@@ -26,7 +29,10 @@ class Degradation:
         return cls(rng.uniform(0, MOST_BLUR), rng.uniform(0, MOST_BLOTCH_LEVELS), int(rng.integers(2**31)))
 
     def apply(self, frames: np.ndarray) -> np.ndarray:
-        """Of T x H x W x 3 uint8. All frames get the same blotches, as a model's errors last from frame to frame."""
+        """Returns a degraded copy of T x H x W x 3 uint8 frames.
+
+        All frames get the same blotches, because a model's errors last from frame to frame.
+        """
         height, width = frames.shape[1:3]
         grid = _BLOTCH_ROWS, max(1, round(_BLOTCH_ROWS * width / height)), 3
         blotches = generator("blotches", self.seed).normal(0, self.blotch_levels, grid).astype(np.float32)

@@ -1,4 +1,4 @@
-"""Scaling and cropping, the same for every stream of a clip."""
+"""Scales and crops frames, in the same way for every layer of a clip."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ _LABEL_LAYERS = frozenset({"seg", "fg_mask", "vace_mask"})
 
 @dataclass(frozen=True)
 class View:
-    """Scale a frame to `scaled`, then cut `size` out of it at (`top`, `left`)."""
+    """A resize and a crop: a frame is scaled to `scaled`, and `size` is cut out at pixel (`top`, `left`)."""
 
     scaled: Size
     size: Size
@@ -22,18 +22,24 @@ class View:
 
     @classmethod
     def covering(cls, source: Size, cover: Size, size: Size) -> "View":
-        """The centre `size` of a frame that is scaled until it just covers both `cover` and `size`."""
+        """Returns the view that scales `source` until it just covers `cover` and `size`, and crops to `size`.
+
+        The aspect ratio is kept, and the crop is centred.
+        """
         scale = max(max(cover.height, size.height) / source.height, max(cover.width, size.width) / source.width)
         scaled = Size(round(source.height * scale), round(source.width * scale))
         return cls(scaled, size, (scaled.height - size.height) // 2, (scaled.width - size.width) // 2)
 
     @classmethod
     def whole(cls, size: Size) -> "View":
-        """All of a frame, stretched to `size`."""
+        """Returns the view that resizes the entire frame to `size`, without keeping its aspect ratio."""
         return cls(size, size, 0, 0)
 
     def apply(self, layer: str, frame: np.ndarray) -> np.ndarray:
-        """One frame of a layer, from the clip's own size to `size`. Boxes stay fractions of the frame."""
+        """Returns one frame of the named layer, resized and cropped to `size`.
+
+        Boxes stay fractions of the frame, and may lie outside [0, 1] after the crop.
+        """
         if layer == "boxes":
             pixels = frame.reshape(-1, 2, 2) * self.scaled[::-1] - (self.left, self.top)
             return (pixels / self.size[::-1]).reshape(-1, 4)

@@ -1,4 +1,4 @@
-"""Which frames of a clip are used. One list of indices serves all its streams."""
+"""The policies that choose which frames of a clip are used. One list of indices serves all its layers."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from vacetune.settings import Mark, Settings
 
 
 def round_down_to_4k1(frames: int) -> int:
+    """Returns the largest count of the form 4k+1, which Wan needs, that is at most `frames`."""
     return (frames - 1) // 4 * 4 + 1
 
 
@@ -32,41 +33,48 @@ class FramePolicy(Settings):
 
     @abstractmethod
     def positions(self, total: int, count: int, rng: np.random.Generator | None) -> Sequence[int]:
-        """At most `count` rising positions below `total`. There is no `rng` in validation."""
+        """Returns at most `count` increasing positions below `total`. `rng` is None in validation."""
 
     def choose(self, clip: Clip, rng: np.random.Generator | None) -> tuple[tuple[int, ...], int]:
-        """`count` frame indices, and how many of them are not padding."""
+        """Returns `count` frame indices, padded by repeating the last, and how many of them are not padding."""
         assert self.count is not None
         timeline = self._timeline(clip)
         chosen = [int(timeline[position]) for position in self.positions(len(timeline), self.count, rng)]
         return (*chosen, *[chosen[-1]] * (self.count - len(chosen))), len(chosen)
 
     def windows_in(self, clip: Clip) -> float:
-        """How many windows' lengths of the clip training can choose among."""
+        """Returns how many windows long the part of the clip is that training chooses from. It is at least 1."""
         return 1
 
     def choose_at(self, clip: Clip, place: float) -> tuple[tuple[int, ...], int]:
-        """As `choose`, for a clip of several windows: the one at `place`, from 0 at its start to 1 at its end."""
+        """Returns what `choose` does, for the window at `place`: from 0 at the clip's start to 1 at its end.
+
+        The clip must be at least one window long.
+        """
         timeline = self._timeline(clip)
-        start = round(place * (len(timeline) - self._reach))
-        return tuple(timeline[start : start + self._reach : self.stride].tolist()), self.count or 0
+        start = round(place * (len(timeline) - self._window_span))
+        return tuple(timeline[start : start + self._window_span : self.stride].tolist()), self.count or 0
 
     @property
-    def _reach(self) -> int:
+    def _window_span(self) -> int:
+        """Returns how many resampled frames a window spans, including those that `stride` skips."""
         return ((self.count or 1) - 1) * self.stride + 1
 
     def filled_count(self, clips: Sequence[Clip], most: int) -> int:
-        """The largest 4k+1, up to `most`, that more than half of the clips fill. Photos among videos don't count."""
+        """Returns the largest 4k+1 frame count, up to `most`, that more than half of the clips fill unpadded.
+
+        Photos among videos don't count.
+        """
         clips = [clip for clip in clips if clip.frames > 1] or clips
         lengths = sorted((len(self.positions(len(self._timeline(clip)), most, None)) for clip in clips), reverse=True)
         return round_down_to_4k1(lengths[len(lengths) // 2])
 
     def rate(self, clip: Clip) -> float:
-        """Chosen frames per second of footage."""
+        """Returns how many frames are chosen per second of footage."""
         return (self.fps or clip.fps) / self.stride
 
     def _timeline(self, clip: Clip) -> np.ndarray:
-        """The clip's frame for each tick of `fps`: the nearest in time."""
+        """Returns the index of the clip's nearest frame for each tick of `fps`, or every index if `fps` is None."""
         if self.fps is None:
             return np.arange(clip.frames)
         times = np.array(clip.times) if clip.times else np.arange(clip.frames) / clip.fps
@@ -75,32 +83,32 @@ class FramePolicy(Settings):
 
 
 class FirstN(FramePolicy):
-    """From the clip's start."""
+    """Takes frames from the clip's start."""
 
     def positions(self, total: int, count: int, rng: np.random.Generator | None) -> Sequence[int]:
         return range(0, total, self.stride)[:count]
 
 
 class LastN(FramePolicy):
-    """From its end."""
+    """Takes frames from the clip's end."""
 
     def positions(self, total: int, count: int, rng: np.random.Generator | None) -> Sequence[int]:
         return range(max(0, total - count * self.stride), total, self.stride)
 
 
 class RandomN(FramePolicy):
-    """From a seeded start in training, and from the clip's start in validation."""
+    """Takes frames from a seeded random start in training, and from the clip's start in validation."""
 
     def positions(self, total: int, count: int, rng: np.random.Generator | None) -> Sequence[int]:
         starts = max(1, total - (count - 1) * self.stride)
         return range(int(rng.integers(starts)) if rng else 0, total, self.stride)[:count]
 
     def windows_in(self, clip: Clip) -> float:
-        return max(1, len(self._timeline(clip)) / self._reach)
+        return max(1, len(self._timeline(clip)) / self._window_span)
 
 
 class Uniform(FramePolicy):
-    """Spread evenly from the first frame to the last."""
+    """Spreads the frames evenly from the clip's first to its last."""
 
     def positions(self, total: int, count: int, rng: np.random.Generator | None) -> Sequence[int]:
         if total <= count:

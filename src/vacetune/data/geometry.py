@@ -1,4 +1,8 @@
-"""What follows from metric depth: its 8-bit form, normals, and reprojection. Invalid depth is NaN."""
+"""Derives 8-bit inverse depth, normals and reprojected views from metric depth.
+
+Metric depth is an H x W float array of distances along the camera's axis, and is NaN where it is invalid. `intrinsics`
+is a 3 x 3 matrix in pixels, and `w2c` is a 4 x 4 world-to-camera matrix.
+"""
 
 import itertools
 from collections.abc import Iterable
@@ -10,81 +14,90 @@ import numpy as np
 from vacetune.data.control import normal_bytes
 from vacetune.data.types import MID_GREY
 
-_FEWEST_STRAYS, _STRAY_SHARE = 16, 0.002
-_STRAY_RATIO = 1.1
+_FEWEST_OUTLIERS, _OUTLIER_FRACTION = 16, 0.002
+_OUTLIER_RATIO = 1.1
 _BAND_ROWS = 24
 
 
 def valid_or_nan(depth: np.ndarray, valid: np.ndarray | bool = True) -> np.ndarray:
+    """Returns the depth as float32, with NaN wherever it is not finite, not positive or not `valid`."""
     depth = depth.astype(np.float32)
     return np.where(valid & np.isfinite(depth) & (depth > 0), depth, np.float32("nan"))
 
 
 def depth_range(frames: Iterable[np.ndarray]) -> tuple[float, float] | None:
-    """The nearest and the farthest depth in a whole clip, leaving out stray pixels. None if no depth is valid."""
+    """Returns the nearest and farthest depth in all the frames, ignoring outliers, or None if no depth is valid."""
     return joined_ranges(map(frame_depth_range, frames))
 
 
 def frame_depth_range(frame: np.ndarray) -> tuple[float, float] | None:
-    return _ends_without_strays(values) if (values := frame[~np.isnan(frame)]).size else None
+    """Returns what `depth_range` does, for one frame."""
+    return _range_without_outliers(values) if (values := frame[~np.isnan(frame)]).size else None
 
 
 def joined_ranges(ranges: Iterable[tuple[float, float] | None]) -> tuple[float, float] | None:
+    """Returns the smallest (near, far) range that covers all the ranges, or None if each is None."""
     ends = list(filter(None, ranges))
     return (float(np.min(ends)), float(np.max(ends))) if ends else None
 
 
 def full_depth_range(frames: Iterable[np.ndarray]) -> tuple[float, float] | None:
-    """As `depth_range`, but of every valid pixel."""
+    """Returns the nearest and farthest valid depth in all the frames, outliers included, or None if there is none."""
     ends = [(np.nanmin(frame), np.nanmax(frame)) for frame in frames if not np.isnan(frame).all()]
     return (float(np.min(ends)), float(np.max(ends))) if ends else None
 
 
-def _ends_without_strays(values: np.ndarray) -> tuple[float, float]:
-    """A stray is one of a frame's few most extreme pixels that lies well beyond the rest. Clean depth has none."""
-    few = min(max(_FEWEST_STRAYS, int(_STRAY_SHARE * len(values))), len(values) // 10)
+def _range_without_outliers(values: np.ndarray) -> tuple[float, float]:
+    """Returns the smallest and largest of a frame's depths that are not outliers.
+
+    An outlier is one of the few most extreme pixels that lies well beyond the rest. Clean depth has none.
+    """
+    few = min(max(_FEWEST_OUTLIERS, int(_OUTLIER_FRACTION * len(values))), len(values) // 10)
     low, high = values.min(), values.max()
-    if np.count_nonzero(values <= low * _STRAY_RATIO) <= few:
-        low = values[values >= np.partition(values, few)[few] / _STRAY_RATIO].min()
-    if np.count_nonzero(values >= high / _STRAY_RATIO) <= few:
-        high = values[values <= np.partition(values, -1 - few)[-1 - few] * _STRAY_RATIO].max()
+    if np.count_nonzero(values <= low * _OUTLIER_RATIO) <= few:
+        low = values[values >= np.partition(values, few)[few] / _OUTLIER_RATIO].min()
+    if np.count_nonzero(values >= high / _OUTLIER_RATIO) <= few:
+        high = values[values <= np.partition(values, -1 - few)[-1 - few] * _OUTLIER_RATIO].max()
     return low, high
 
 
 def inverse_depth_bytes(depth: np.ndarray, near: float, far: float) -> np.ndarray:
-    """`near` is 255 and `far` is 1, which leaves 0 for invalid depth."""
-    share = (1 / depth - 1 / far) / (1 / near - 1 / far) if far > near else depth / near
-    return np.nan_to_num(np.round(1 + 254 * share.clip(0, 1))).astype(np.uint8)
+    """Returns inverse depth as uint8: `near` is 255 and `far` is 1, which leaves 0 for invalid depth."""
+    fraction = (1 / depth - 1 / far) / (1 / near - 1 / far) if far > near else depth / near
+    return np.nan_to_num(np.round(1 + 254 * fraction.clip(0, 1))).astype(np.uint8)
 
 
 @lru_cache(4)
 def _rays(shape: tuple[int, ...], intrinsics: tuple[float, ...]) -> np.ndarray:
-    """3 x H x W: the point that each pixel sees at a depth of 1."""
+    """Returns the point that each pixel sees at a depth of 1, as 3 x H x W."""
     rows, columns = np.indices(shape)
     rays = np.stack([columns, rows, np.ones_like(rows)], axis=-1) @ np.linalg.inv(np.reshape(intrinsics, (3, 3))).T
     return np.ascontiguousarray(rays.transpose(2, 0, 1))
 
 
 def _camera_points(depth: np.ndarray, intrinsics: np.ndarray) -> np.ndarray:
-    """3 x H x W: each pixel's point in the camera's space."""
+    """Returns each pixel's point in camera space, as 3 x H x W."""
     return _rays(depth.shape, tuple(intrinsics.astype(np.float64).ravel())) * depth
 
 
 def _tangent(back: np.ndarray, forth: np.ndarray) -> np.ndarray:
-    """The step to whichever neighbour is closer in depth, so that no surface is drawn across an edge."""
+    """Returns the step to whichever neighbour is closer in depth, so that no surface is drawn across an edge."""
     return np.where((np.abs(back[2]) <= np.abs(forth[2])) | np.isnan(forth[2]), back, forth)
 
 
 def normals_from_depth(depth: np.ndarray, intrinsics: np.ndarray) -> np.ndarray:
-    """Bytes with X right, Y up and Z towards the camera. Where depth is invalid, the normal faces the camera."""
+    """Returns H x W x 3 uint8 normals, with X right, Y up and Z towards the camera.
+
+    Where depth is invalid, the normal faces the camera.
+    """
     points = np.pad(_camera_points(depth, intrinsics), ((0, 0), (1, 1), (1, 1)), constant_values=np.nan)
-    # In bands, whose temporary arrays stay in the processor's cache.
+    # The rows are processed in bands, so that the temporary arrays stay in the processor's cache.
     bands = (points[:, top : top + _BAND_ROWS + 2] for top in range(0, len(depth), _BAND_ROWS))
     return np.concatenate(list(map(_normals_within, bands)))
 
 
 def _normals_within(points: np.ndarray) -> np.ndarray:
-    """The normals of 3 x H x W points, without those of their border."""
+    """Returns the (H - 2) x (W - 2) x 3 uint8 normals of 3 x H x W points, leaving out their border."""
     down, across = np.diff(points[:, :, 1:-1], axis=1), np.diff(points[:, 1:-1], axis=2)
     (a, b, c), (d, e, f) = _tangent(down[:, :-1], down[:, 1:]), _tangent(across[..., :-1], across[..., 1:])
     x, y, z = b * f - c * e, a * f - c * d, b * d - a * e  # their cross product, with Y and Z turned round
@@ -100,19 +113,22 @@ def _normals_within(points: np.ndarray) -> np.ndarray:
 
 
 def assumed_lens(height: int, width: int) -> np.ndarray:
-    """The intrinsics of a view that is 53 degrees wide, for footage whose own are not known."""
+    """Returns the intrinsics of a 53-degree horizontal field of view, for footage whose own are not known."""
     return np.array([[width, 0, (width - 1) / 2], [0, width, (height - 1) / 2], [0, 0, 1]])
 
 
 def normals_from_inverse_depth(inverse_depth: np.ndarray) -> np.ndarray:
-    """From bytes. Neither scale nor lens is known, so this assumes that far is 4 times near."""
+    """Returns H x W x 3 uint8 normals from H x W uint8 inverse depth.
+
+    Neither scale nor lens is known, so this uses `assumed_lens` and assumes that far is 4 times near.
+    """
     # Smoothed, because 8-bit steps would otherwise read as ridges.
     smooth = cv2.bilateralFilter(inverse_depth.astype(np.float32), 9, 6, 3)
     return normals_from_depth(1 / (1 + 3 * smooth / 255), assumed_lens(*inverse_depth.shape))
 
 
 class PointCloud:
-    """One RGB-D frame in world space."""
+    """The valid pixels of one RGB-D frame, as coloured points in world space."""
 
     def __init__(self, rgb: np.ndarray, depth: np.ndarray, w2c: np.ndarray, intrinsics: np.ndarray) -> None:
         valid = ~np.isnan(depth)
@@ -122,7 +138,7 @@ class PointCloud:
         self.shape = depth.shape
 
     def seen_from(self, w2c: np.ndarray, intrinsics: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The image, and a mask that is 255 where no point lands."""
+        """Returns the H x W x 3 image that another camera sees, and an H x W mask that is 255 where no point lands."""
         projected = (self.points @ w2c[:3, :3].T + w2c[:3, 3]) @ intrinsics.T
         near_first = np.argsort(projected[:, 2], kind="stable")
         near_first = near_first[projected[near_first, 2] > 1e-6]

@@ -1,4 +1,4 @@
-"""Tiling the cameras of an episode into one video."""
+"""Tiles the cameras of an episode into one video."""
 
 import math
 from collections import Counter, defaultdict
@@ -12,16 +12,20 @@ from vacetune.data.types import DEPTH_LAYERS, Clip, Entry, Size
 from vacetune.errors import UserError
 from vacetune.storage.files import digest
 
-Region = tuple[slice, slice]
+Region = tuple[slice, slice]  # rows, columns
 
 
 def grid_size(tile: Size, count: int) -> Size:
+    """Returns the size of a grid of `count` tiles."""
     rows, columns = _rows_and_columns(count)
     return Size(rows * tile.height, columns * tile.width)
 
 
 def tile_size(canvas: Size, count: int) -> Size:
-    """Its sides are multiples of 16, so that no token holds pixels of two cameras."""
+    """Returns the size of each of `count` tiles on a canvas.
+
+    Its sides are multiples of 16, so that no token holds pixels of two cameras.
+    """
     tile = Size(*(side // parts // 16 * 16 for side, parts in zip(canvas, _rows_and_columns(count), strict=True)))
     if not min(tile):
         raise UserError(f"{count} cameras don't fit into {canvas}. Use a larger size, or fewer data.cameras.")
@@ -29,7 +33,7 @@ def tile_size(canvas: Size, count: int) -> Size:
 
 
 def regions(canvas: Size, count: int) -> list[Region]:
-    """Where each tile lies, row by row."""
+    """Returns where each of `count` tiles lies on the canvas, row by row."""
     height, width = tile_size(canvas, count)
     places = (divmod(place, _rows_and_columns(count)[1]) for place in range(count))
     return [
@@ -38,11 +42,11 @@ def regions(canvas: Size, count: int) -> list[Region]:
 
 
 def tiled(images: Sequence[np.ndarray], canvas: Size) -> np.ndarray:
-    """What no tile covers is black."""
-    whole = np.zeros((*canvas, *images[0].shape[2:]), np.uint8)
+    """Returns one uint8 image with the tile-sized `images` laid out row by row. What no tile covers is black."""
+    grid = np.zeros((*canvas, *images[0].shape[2:]), np.uint8)
     for image, region in zip(images, regions(canvas, len(images)), strict=True):
-        whole[region] = image
-    return whole
+        grid[region] = image
+    return grid
 
 
 def _rows_and_columns(count: int) -> tuple[int, int]:
@@ -51,7 +55,10 @@ def _rows_and_columns(count: int) -> tuple[int, int]:
 
 
 def as_grids(entries: Sequence[Entry], results: Sequence[ScanResult]) -> list[ScanResult]:
-    """One result for each set of an episode's cameras. A fault of any camera is a fault of its grid."""
+    """Merges the scan results of each episode's cameras into the result for their grid.
+
+    `results` holds one result for each entry, in the same order. A fault of any camera is a fault of its grid.
+    """
     if nameless := [entry.id for entry in entries if entry.camera is None]:
         raise UserError(
             f"data.grid is true, but {nameless[0]} is no camera of an episode. "
@@ -67,17 +74,18 @@ def as_grids(entries: Sequence[Entry], results: Sequence[ScanResult]) -> list[Sc
 
 
 def camera_name(camera: str) -> str:
-    """As the last part of an id, which becomes a path."""
+    """Returns a camera's name in a form that is safe as the last part of an id, which becomes a path."""
     return camera.replace("/", "_").strip(".") or "camera"
 
 
 def _id_of(episode: str, turn: int) -> str:
-    """An episode's name is any text, and an id becomes a path."""
+    """Returns the id of an episode's n-th grid, made safe because the name is any text and an id becomes a path."""
     name = "/".join(part.strip(".") or "_" for part in episode.replace("\\", "/").split("/"))
     return name if turn == 1 else f"{name}~{turn}"
 
 
 def _grid(id: str, cameras: Sequence[str], group: dict[str, ScanResult]) -> ScanResult:
+    """Returns one grid's clip, or else its faults, from the scan result of each camera."""
     notices = [each for result in group.values() for each in result.notices]
     faults = [fault for result in group.values() for fault in result.faults]
     faults += [
@@ -102,6 +110,7 @@ def _grid(id: str, cameras: Sequence[str], group: dict[str, ScanResult]) -> Scan
 
 
 def _disagreements(tiles: Sequence[Clip]) -> Iterator[str]:
+    """Yields a fault for each way in which a camera's timing, layers or references differ from the first's."""
     first = tiles[0]
     for tile in tiles[1:]:
         if tile.frames != first.frames or abs(tile.fps / first.fps - 1) > 0.01:

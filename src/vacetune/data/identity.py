@@ -1,4 +1,4 @@
-"""The digest by which a run and the cache know a clip."""
+"""Computes the digest by which a run and the cache identify a clip."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -14,14 +14,17 @@ _VERSION_1_SEEK_SPACING = 32
 
 
 def contents_digest(clip: Clip) -> str:
-    """Covers the files' bytes and what the source made of them. It holds no path, caption or seek hint."""
+    """Returns a digest of the clip's file contents, layers and details. It covers no path, caption or seek hint."""
     files = {role: _digest_of(path) for role, path in clip.files.items()}
     own = digest([files, list(map(_digest_of, clip.references)), sorted(clip.layers - _estimated(clip)), clip.details])
     return with_estimate(own, clip.estimated_depth) if clip.estimated_depth else own
 
 
 def with_estimate(own_digest: str, depth_file: Path) -> str:
-    """The digest of a clip that is given estimated depth. The file's name is a digest of all that went into it."""
+    """Returns the digest of a clip that is given estimated depth.
+
+    Only the name of `depth_file` is used, because it is a digest of all that went into the file.
+    """
     return digest([own_digest, depth_file.stem])
 
 
@@ -34,14 +37,17 @@ def _digest_of(path: Path) -> str:
 
 
 def digest_under(version: int, clip: Clip, memo: Memo) -> str:
-    """The clip's digest under the rule that a stored run used."""
+    """Returns the clip's digest as a stored run with that digest `version` computed it."""
     if version == DIGEST_VERSION or not clip.seek_hints:
         return clip.digest
     return memo.recall(["digest", version, clip.digest], [], lambda: _version_1_digest(clip))
 
 
 def _version_1_digest(clip: Clip) -> str:
-    """Version 1 also covered each video's seek points, so they are found again at the spacing that it used."""
+    """Returns the clip's version 1 digest, which also covered each video's seek points.
+
+    They are found again, at the spacing that version 1 used.
+    """
     details = dict(clip.details)
     for role in clip.seek_hints:
         video = inspect_video(clip.files[role], seek_spacing=_VERSION_1_SEEK_SPACING)

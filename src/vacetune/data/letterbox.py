@@ -1,4 +1,4 @@
-"""Fitting a reference image onto the training canvas."""
+"""Fits a reference image onto the training canvas."""
 
 from abc import abstractmethod
 from typing import Annotated, NamedTuple
@@ -12,11 +12,11 @@ from vacetune.settings import Settings
 
 
 class Placement(NamedTuple):
-    """Where a reference lies on its canvas."""
+    """The scale and position of a reference image on its canvas."""
 
-    scale: float = 1.0  # of the size that the policy gives
-    x: float = 0.5  # the share of the free width that lies to the left
-    y: float = 0.5
+    scale: float = 1.0  # relative to the size that the letterbox gives
+    x: float = 0.5  # the fraction of the free width that lies to the left
+    y: float = 0.5  # the fraction of the free height that lies above
 
 
 CENTRED = Placement()
@@ -29,10 +29,10 @@ class Letterbox(Settings):
 
     @abstractmethod
     def resize(self, image: np.ndarray, box: Size) -> np.ndarray:
-        """The image at a size that fits in `box`."""
+        """Returns the image at a size that fits in `box`."""
 
     def apply(self, image: np.ndarray, alpha: np.ndarray | None, size: Size, at: Placement = CENTRED) -> np.ndarray:
-        """From H x W x 3 colours and optional H x W opacity to a uint8 image of `size`."""
+        """Returns a uint8 canvas of `size` that shows an H x W x 3 image, with H x W opacity `alpha` from 0 to 255."""
         if alpha is not None:
             opacity = alpha[..., None] / np.float32(255)
             image = np.round(image * opacity + self.fill * (1 - opacity)).astype(np.uint8)
@@ -59,7 +59,7 @@ class White(Letterbox):
 
 
 class Vace(Letterbox):
-    """As the official VACE inference code does it."""
+    """Fits the whole image as the official VACE inference code does: bilinear, with its sides rounded down."""
 
     def resize(self, image: np.ndarray, box: Size) -> np.ndarray:
         width, height = _fitted_width_and_height(image, box)
@@ -67,7 +67,7 @@ class Vace(Letterbox):
 
 
 class Crop(Letterbox):
-    """As ComfyUI's node does it: trim both ends of the long axis alike, then scale."""
+    """Fills the canvas as ComfyUI's node does: it trims both ends of the long axis alike, then scales."""
 
     def resize(self, image: np.ndarray, box: Size) -> np.ndarray:
         height, width = image.shape[:2]

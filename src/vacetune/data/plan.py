@@ -1,4 +1,4 @@
-"""What each step trains on, as a pure function of the seed and the step. Steps count from 1."""
+"""Decides what each step trains on, as a pure function of the seed and the step. Steps count from 1."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ from vacetune.randomness import generator
 
 @dataclass(frozen=True)
 class PlannedSample:
-    """One slot of one step's global batch."""
+    """The sample in one slot of a step's global batch, after caption and reference dropout."""
 
     recipe: Recipe
     caption: str
@@ -25,7 +25,7 @@ class PlannedSample:
 
 
 def by_bucket(dataset: PlateDataset, clips: Sequence[Clip]) -> dict[Shape, list[Clip]]:
-    """The clips, grouped by the shape at which they train. Only clips of one shape can share a batch."""
+    """Returns the clips grouped by the shape at which they train. Only clips of one shape can share a batch."""
     buckets = defaultdict(list)
     for clip in clips:
         buckets[dataset.plain_recipe(clip, dataset.size.for_training(clip.size)).shape].append(clip)
@@ -39,7 +39,7 @@ def _shuffled(length: int, *key: int | str) -> np.ndarray:
 
 @lru_cache(maxsize=4)
 def _cycle(sizes: tuple[int, ...], seed: int, cycle: int) -> list[tuple[int, int]]:
-    """For each step of a cycle, its bucket and how many steps that bucket has had before.
+    """Returns, for each step of a cycle, its bucket and how many steps that bucket has had before.
 
     A cycle has as many steps as there are clips, and gives each bucket as many as it has clips. So every clip is seen
     equally often, however small its bucket is.
@@ -53,11 +53,14 @@ def _cycle(sizes: tuple[int, ...], seed: int, cycle: int) -> list[tuple[int, int
 
 
 class Plan:
-    """The samples of every step.
+    """A schedule that gives the samples of every step.
 
     Each bucket is an endless stream of its clips, shuffled anew for each epoch. So no clip is dropped, and a step's
-    samples follow from its number, with no loader state to save. Clips that have weights are drawn by
-    `WeightedDraws` instead.
+    samples follow from its number, with no loader state to save. Clips that have weights are drawn by `WeightedDraws`
+    instead.
+
+    `batch_size` is the global batch. `variants` is how many variants of a clip the epochs cycle through, or None for a
+    new one each time.
     """
 
     def __init__(
@@ -76,22 +79,27 @@ class Plan:
         self._recipe = lru_cache(maxsize=4096)(self._make_recipe)
 
     def samples_of(self, step: int) -> list[PlannedSample]:
-        """The step's global batch, one sample for each slot."""
-        bare = any(each.drops_references(generator(self.seed, step, name)) for name, each in self._dropouts)
+        """Returns the step's global batch, one sample for each slot."""
+        no_references = any(each.drops_references(generator(self.seed, step, name)) for name, each in self._dropouts)
         draws = []
         for slot, choice in enumerate(self._choices(step)):
             recipe = self._recipe(*choice)
-            mute = any(each.drops_caption(generator(self.seed, step, slot, name)) for name, each in self._dropouts)
-            draws.append(PlannedSample(recipe, "" if mute else recipe.caption, not bare))
+            no_caption = any(
+                each.drops_caption(generator(self.seed, step, slot, name)) for name, each in self._dropouts
+            )
+            draws.append(PlannedSample(recipe, "" if no_caption else recipe.caption, not no_references))
         return draws
 
     def recipes(self, steps: range) -> list[Recipe]:
-        """Each recipe that these steps use, once."""
+        """Returns each recipe that these steps use, once, in the order of first use."""
         choices = dict.fromkeys(choice for step in steps for choice in self._choices(step))
         return [self._recipe(*choice) for choice in choices]
 
     def captions(self, steps: range) -> set[str]:
-        """Every caption that these steps may use. Its cost doesn't grow with them, unless a plug-in needs that."""
+        """Returns every caption that the recipes of these steps may have.
+
+        The cost doesn't grow with the steps, unless a plug-in augmentation can't list its possible captions.
+        """
         captions = {clip.caption for clips in self._clips for clip in clips}
         for augmentation in (each for each in self.dataset.augment.values() if each.enabled):
             possible = [augmentation.possible_captions(caption) for caption in captions]
@@ -101,7 +109,7 @@ class Plan:
         return captions
 
     def _choices(self, step: int) -> Iterator[tuple[int, int, int]]:
-        """For each slot of the step: its bucket, its clip's place in that bucket, and its variant."""
+        """Yields for each slot of the step its bucket, its clip's index in that bucket, and its variant."""
         if self._weighted:
             for slot, (bucket, clip, within) in enumerate(self._weighted.of_step(step, self.batch_size)):
                 count = self.dataset.variant_count(self._clips[bucket][clip])

@@ -1,4 +1,4 @@
-"""A clip with every choice made."""
+"""Defines the Recipe: a clip with every random choice already made."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -12,11 +12,11 @@ from vacetune.data.types import Clip, Shape
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that decides one sample's pixels: a clip, its frames, its crop, its augmentation values and its task."""
+    """A record of all that decides one sample's pixels: a clip, its frames, crop, augmentation values and task."""
 
     clip: Clip
-    indices: tuple[int, ...]
-    real_frames: int  # later indices are padding
+    indices: tuple[int, ...]  # the clip's frame for each frame of the sample
+    real_frames: int  # how many of `indices` are not padding
     view: View
     caption: str
     reference_frame: int | None = None  # stands in for a reference image that the clip lacks
@@ -28,7 +28,7 @@ class Recipe:
 
     @property
     def has_mask(self) -> bool:
-        """Whether its plates have an inpainting mask."""
+        """Returns whether the recipe's plates have an inpainting mask."""
         return self.task.has_mask("vace_mask" in self.clip.layers)
 
     @property
@@ -37,7 +37,7 @@ class Recipe:
         return Shape(len(self.indices), self.view.size, references)
 
     def tiles(self) -> Iterator["Recipe"]:
-        """For a grid: each camera's recipe, with the same frames and augmentation values, within its own tile."""
+        """Yields a recipe for each camera of a grid, with the same frames and augmentation values, at a tile's size."""
         size = tile_size(self.view.size, len(self.clip.tiles))
         for camera in self.clip.tiles:
             view = View.whole(size) if self.whole_tiles else View.covering(camera.size, size, size)

@@ -1,4 +1,4 @@
-"""Turning a source's entries into checked Clips, or into a list of faults."""
+"""Turns a source's entries into checked Clips, or into a list of faults."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ class ScanResult:
 
 
 def by_main_file(entries: Sequence[Entry]) -> list[list[Entry]]:
-    """The entries in groups that share their first file, so that one thread of one rank decodes it for them all."""
+    """Returns the entries grouped by their first file, so that one thread of one rank decodes it for them all."""
     groups = defaultdict(list)
     for entry in entries:
         groups[next(iter(entry.files.values()), entry.id)].append(entry)
@@ -43,7 +43,11 @@ def by_main_file(entries: Sequence[Entry]) -> list[list[Entry]]:
 
 
 def scan(source: Source, entries: Sequence[Entry], layers: frozenset[str], memo: Memo) -> list[ScanResult]:
-    """Decode each entry once, in parallel. An entry whose files are unchanged is not opened again."""
+    """Inspects the entries in parallel, and returns a result for each, in their order.
+
+    `layers` are those that the clips must supply. `memo` remembers each good result, so an entry whose files are
+    unchanged is not opened again.
+    """
     asked = [SCAN_VERSION, source.identity(*source.marked_keys(Mark.NOT_IN_SCAN))]
 
     def inspected(entry: Entry, wanted: frozenset[str]) -> Any:
@@ -79,7 +83,10 @@ def _fingerprinted(clip: Clip) -> Clip:
 
 
 def usable_clips(source: Source, scan_results: Sequence[ScanResult]) -> tuple[list[Clip], dict[str, list[str]]]:
-    """The good clips, and the faults of each entry that was skipped."""
+    """Returns the good clips, and the faults of each skipped entry by its id.
+
+    Faults raise `UserError` instead if `data.on_error` is "fail", or if no clip is left.
+    """
     clips = [clip for result in scan_results for clip in result.clips]
     skipped = {result.entry: result.faults for result in scan_results if result.faults}
     faults = list(dict.fromkeys(fault for each in skipped.values() for fault in each))
@@ -93,5 +100,5 @@ def usable_clips(source: Source, scan_results: Sequence[ScanResult]) -> tuple[li
 
 
 def is_damage(faults: Sequence[str]) -> bool:
-    """Whether a file that is there has failed to decode, as opposed to being absent or of the wrong kind."""
+    """Returns whether any fault is of a file that failed to decode, as opposed to one absent or of the wrong kind."""
     return any(" is damaged" in fault for fault in faults)

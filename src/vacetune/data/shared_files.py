@@ -1,4 +1,4 @@
-"""Looking just once at a file that many entries share, such as a video of a hundred episodes."""
+"""Avoids repeated work on a file that many entries use, such as a video of a hundred episodes."""
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ _answers: ContextVar[dict[Hashable, Any] | None] = ContextVar("answers", default
 
 @contextmanager
 def sharing() -> Iterator[None]:
-    """Within it, this thread's calls of `once` remember their answers."""
+    """Makes this thread's calls of `once` cache their results until the block ends."""
     token = _answers.set({})
     try:
         yield
@@ -25,7 +25,10 @@ def sharing() -> Iterator[None]:
 
 
 def once(question: Hashable, path: Path, work_out: Callable[[], Answer]) -> Answer:
-    """What `work_out` gives for this question about the file. A fault is remembered like an answer."""
+    """Returns `work_out()`, which within `sharing` is computed only once for each `question` about a file.
+
+    A `UserError` is cached too, and raised again.
+    """
     if (answers := _answers.get()) is None:
         return work_out()
     if (key := (question, stamp([path]))) not in answers:

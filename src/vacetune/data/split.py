@@ -1,4 +1,4 @@
-"""Holding out whole episodes."""
+"""Splits clips into training and validation sets, holding out entire episodes."""
 
 import re
 from collections import Counter, defaultdict
@@ -24,7 +24,7 @@ class Split:
 
     @classmethod
     def of_source(cls, clips: Sequence[Clip], source: Source) -> "Split":
-        """As the source's settings say. Each member of a mix is split as it would be alone."""
+        """Returns the split that the source's settings ask for. Each member of a mix is split as it would be alone."""
         if source.val_episodes is not None:
             return cls.named(clips, map(source.episode_named, source.val_episodes))
         if "" in source.members:
@@ -37,6 +37,7 @@ class Split:
 
     @classmethod
     def named(cls, clips: Sequence[Clip], patterns: Iterable[str]) -> "Split":
+        """Returns the split that holds out the episodes matching `patterns`: exact names or case-blind globs."""
         episodes, held_out = list(dict.fromkeys(clip.episode for clip in clips)), set()
         for pattern in patterns:
             matches = (
@@ -54,7 +55,10 @@ class Split:
 
     @classmethod
     def of(cls, clips: Sequence[Clip], fraction: float) -> "Split":
-        """The run's seed plays no part, so that every job of a sweep is scored on the same clips."""
+        """Returns the split that holds out about `fraction` of the episodes, and never all of them.
+
+        The run's seed plays no part, so that every job of a sweep is scored on the same clips.
+        """
         episodes = sorted({clip.episode for clip in clips}, key=lambda episode: seed_for("split", episode))
         count = min(max(1, round(fraction * len(episodes))), len(episodes) - 1) if fraction else 0
         held_out = set(episodes[:count])
@@ -65,12 +69,12 @@ class Split:
 
     @classmethod
     def recorded(cls, clips: Sequence[Clip], held_out_ids: Collection[str]) -> "Split":
-        """The split of a stored run."""
+        """Returns the split that holds out exactly these clip ids, such as those that a stored run recorded."""
         held_out = set(held_out_ids)
         return cls([clip for clip in clips if clip.id not in held_out], [clip for clip in clips if clip.id in held_out])
 
     def sibling_cameras(self) -> list[tuple[Clip, Clip]]:
-        """Held-out clips, each with a training clip whose name and length suggest another camera of the same take."""
+        """Returns the (held-out, training) pairs whose names and lengths suggest two cameras of the same take."""
         groups = defaultdict(list)
         for clip in (*self.held_out, *self.training):
             words = re.findall(r"[^\W_]+", clip.id.lower()) if clip.episode == clip.id else []
@@ -88,9 +92,10 @@ class Split:
         return pairs
 
     def scored(self, most: int | None) -> list[Clip]:
-        """The clips that validation scores, up to `most` of each source of a mix.
+        """Returns the clips that validation scores, up to `most` from each source of a mix.
 
-        They are taken from the sources and the episodes in turn, so that the first few differ most.
+        They are taken from the sources and the episodes in turn, so that the first few differ most. If nothing is held
+        out, training clips are used.
         """
         by_episode = _in_turn(self.held_out or self.training, lambda clip: clip.episode)
         by_source = _in_turn([clip for _, clip in by_episode], lambda clip: clip.source)
@@ -98,7 +103,7 @@ class Split:
 
 
 def _in_turn(clips: Sequence[Clip], group_of: Callable[[Clip], str]) -> list[tuple[int, Clip]]:
-    """The first clip of each group, then the second of each, and so on, each with that number."""
+    """Returns the first clip of each group, then the second of each, and so on, as (round from 1, clip)."""
     seen, turns = Counter[str](), []
     for clip in clips:
         seen[group_of(clip)] += 1

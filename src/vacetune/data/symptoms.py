@@ -1,4 +1,4 @@
-"""Signs, in a sparse grid of a clip's pixels, that it is not what the user meant. Each is found while it is decoded."""
+"""Finds signs that a clip is not what the user meant, in sparse pixel samples that are taken as it is decoded."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from vacetune.console import counted
 from vacetune.data.media.inspection import VideoInfo
 from vacetune.notices import listed
 
-# All in grey levels.
+# These four thresholds are in grey levels, out of 255.
 _CUT_DIFFERENCE = 12
 _FLAT_RANGE = 8
 _SAME_PICTURE = 3
@@ -24,7 +24,7 @@ CONTROL_IS_TARGET = (
 
 
 def video_symptoms(info: VideoInfo) -> Iterator[str]:
-    """Those of a target video."""
+    """Yields warnings about a target video's hard cuts and HDR. Each is worded to follow the clip's name."""
     if cuts := hard_cuts(info.thumbnails):
         where = f"{counted(len(cuts), 'hard cut')}, at frame {listed(cuts, 8)}"
         yield f"has {where}. A window that spans one teaches the model to jump, so split the footage there."
@@ -33,6 +33,7 @@ def video_symptoms(info: VideoInfo) -> Iterator[str]:
 
 
 def timing_symptoms(info: VideoInfo, name: str) -> Iterator[str]:
+    """Yields a warning if the video's timestamps show missing frames. `name` is what the warning calls the video."""
     if info.missing and info.times:
         yield f"lacks {counted(info.missing, 'frame')} of {name}, by gaps in its rate. Check if they were lost."
     elif info.missing:
@@ -40,7 +41,7 @@ def timing_symptoms(info: VideoInfo, name: str) -> Iterator[str]:
 
 
 def hard_cuts(thumbnails: np.ndarray) -> list[int]:
-    """The frames that differ from the one before far more than their neighbours do."""
+    """Returns the indices of the T x H x W frames that differ from the one before far more than their neighbours do."""
     changes = np.abs(np.diff(thumbnails.astype(np.int16), axis=0)).mean(axis=(1, 2))
     cuts = []
     for at in np.flatnonzero(changes > _CUT_DIFFERENCE).tolist():
@@ -53,19 +54,23 @@ def hard_cuts(thumbnails: np.ndarray) -> list[int]:
 
 
 def is_flat(frames: np.ndarray) -> bool:
-    """Whether no frame has any contrast within a channel. `frames` is T x H x W, with or without channels."""
+    """Returns whether no frame has contrast within a channel. `frames` is T x H x W, with or without channels."""
     return bool((frames.max(axis=(1, 2)).astype(float) - frames.min(axis=(1, 2))).max() <= _FLAT_RANGE)
 
 
 def look_the_same(one: np.ndarray, other: np.ndarray) -> bool:
-    """Whether two videos differ by no more than compression does."""
+    """Returns whether two uint8 videos have one shape, and differ by no more than compression would explain."""
     return one.shape == other.shape and bool(np.abs(one.astype(np.int16) - other).mean() < _SAME_PICTURE)
 
 
 def foreground_is_behind(inverse_depth: np.ndarray, foreground: np.ndarray) -> bool:
-    """Whether the foreground is clearly farther than the background beside it, which suggests inverted depth.
+    """Returns whether the foreground is clearly farther than the background beside it, which suggests inverted depth.
 
     Rows are compared one by one, because a floor or table in front of the foreground is rightly nearer.
+
+    Args:
+        inverse_depth: T x H x W, where near is large and 0 is invalid.
+        foreground: T x H x W bool.
     """
     if inverse_depth.shape != foreground.shape:
         return False

@@ -13,7 +13,7 @@ from vacetune.settings import Probability, Settings
 
 TaskName = Literal["control", "continuation", "first_last", "inpainting", "outpainting", "reference"]
 TASK_NAMES: tuple[TaskName, ...] = get_args(TaskName)
-Box = tuple[float, ...]  # x0, y0, x1, y1, as shares of the frame
+Box = tuple[float, ...]  # x0, y0, x1, y1, as fractions of the frame
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Task:
     """One task, with all its choices made."""
 
     name: TaskName = "control"
-    given_frames: int = 0  # at the window's start
+    given_frames: int = 0  # how many frames are given at the window's start
     boxes: tuple[Box, ...] = ()  # in the first and last frame: inpainting's hole, or all that outpainting is given
     degradation: Degradation | None = None  # of the given frames
 
@@ -29,10 +29,14 @@ class Task:
         return self.name
 
     def has_mask(self, clip_has_one: bool) -> bool:
+        """Returns whether this task's plates have an inpainting mask. Plain control has one only if its clip does."""
         return clip_has_one if self.name == "control" else self.name != "reference"
 
     def generated(self, frames: int, height: int, width: int, real_frames: int) -> np.ndarray:
-        """T x H x W, true where this task doesn't give the target."""
+        """Returns a T x H x W bool mask that is true where this task doesn't give the target.
+
+        A box moves linearly from the first of `boxes` to the last, over the `real_frames` that are not padding.
+        """
         mask = np.full((frames, height, width), self.name != "inpainting")
         mask[: self.given_frames] = False
         if self.name == "first_last":
@@ -45,7 +49,7 @@ class Task:
         return mask
 
     def apply(self, plates: Plates) -> Plates:
-        """From the plates of plain control to those of this task."""
+        """Returns this task's plates, made from those of plain control."""
         if self.name == "control":
             return plates
         if self.name == "reference":
@@ -60,7 +64,7 @@ class Task:
 
 
 def with_given_frames(plates: Plates, given: np.ndarray) -> Plates:
-    """The plates with these k x H x W x 3 frames in place of their first controls, and marked as kept."""
+    """Returns the plates with the k x H x W x 3 `given` frames as their first k controls, marked as kept."""
     control = plates.control.copy()
     mask = np.full(control.shape[:3], 255, np.uint8) if plates.vace_mask is None else plates.vace_mask.copy()
     control[: len(given)], mask[: len(given)] = given, 0
@@ -68,7 +72,7 @@ def with_given_frames(plates: Plates, given: np.ndarray) -> Plates:
 
 
 class TaskConfig(Settings):
-    """How often each task is drawn, and how a continuation's frames are given."""
+    """The settings for how often each task is drawn, and how a continuation's frames are given."""
 
     weights: dict[TaskName, NonNegativeFloat]
     given_frames: Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
@@ -82,11 +86,11 @@ class TaskConfig(Settings):
 
     @property
     def names(self) -> list[TaskName]:
-        """The tasks that are trained."""
+        """Returns the tasks that are trained, which are those with a weight above 0."""
         return [name for name in TASK_NAMES if self.weights.get(name)]
 
     def possible(self, shape: Shape, real_frames: int) -> list[TaskName]:
-        """Those of them that leave this window something to follow, and something to generate."""
+        """Returns the trained tasks that leave this window something to follow, and something to generate."""
         ruled_out = {
             "continuation": real_frames <= min(self.given_frames),
             "first_last": real_frames < 3,
@@ -95,7 +99,7 @@ class TaskConfig(Settings):
         return [name for name in self.names if not ruled_out.get(name)]
 
     def draw(self, shape: Shape, real_frames: int, rng: np.random.Generator) -> Task:
-        """For a training window. One that suits none of the tasks gets plain control."""
+        """Returns a task for a training window, drawn by weight. A window that suits no task gets plain control."""
         if not (names := self.possible(shape, real_frames)):
             return Task()
         weights = np.array([self.weights[name] for name in names])
@@ -105,7 +109,7 @@ class TaskConfig(Settings):
         return task
 
     def instance(self, name: TaskName, real_frames: int, rng: np.random.Generator) -> Task:
-        """The task of that name, with its given frames left clean."""
+        """Returns the task of that name with its random choices made, and with no degradation of its given frames."""
         if name == "continuation":
             return Task(name, int(rng.choice([count for count in self.given_frames if count < real_frames])))
         if name == "inpainting":
@@ -120,5 +124,6 @@ PLAIN_CONTROL = TaskConfig(weights={"control": 1}, given_frames=(1,), degrade_pr
 
 
 def _box(sides: np.ndarray, rng: np.random.Generator) -> Box:
+    """Returns a box at a random position in the frame. `sides` are its width and height as fractions of the frame."""
     corner = rng.random(2) * (1 - sides)
     return (*corner.tolist(), *(corner + sides).tolist())

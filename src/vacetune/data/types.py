@@ -1,4 +1,4 @@
-"""The stages of a sample before it meets a model."""
+"""The types that a sample passes through before it is encoded: Entry, Clip and Plates."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +9,7 @@ import numpy as np
 MID_GREY = 127
 WAN_FPS = 16
 MAX_FRAME_SIDE = 8192
-DEPTH_LAYERS = frozenset({"depth", "normal"})  # those that follow from depth alone
+DEPTH_LAYERS = frozenset({"depth", "normal"})  # the layers that follow from depth alone
 
 # One frame of each layer, by name:
 #   target, normal, given   H x W x 3 uint8
@@ -22,7 +22,7 @@ Layers = dict[str, np.ndarray]
 
 
 class Size(NamedTuple):
-    """In pixels. It prints as width x height."""
+    """A frame's height and width in pixels. It prints as width x height."""
 
     height: int
     width: int
@@ -32,7 +32,7 @@ class Size(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """Recipes of one shape can share a batch."""
+    """A sample's frame count, size and number of references. Recipes of one shape can share a batch."""
 
     frames: int
     size: Size
@@ -44,18 +44,21 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Entry:
-    """Something that a source found by listing names. It is inspected again only when `files` or `details` change."""
+    """Footage that a source has listed but not yet decoded.
+
+    It is inspected again only when `files` or `details` change.
+    """
 
     id: str
     episode: str
-    files: dict[str, Path]
-    details: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, Path]  # by role; the first is the main file
+    details: dict[str, Any] = field(default_factory=dict)  # JSON that `Source.find` passes to `Source.inspect`
     camera: str | None = None  # which of its episode's cameras it is
 
 
 @dataclass(frozen=True)
 class Clip:
-    """A checked piece of footage. No pixels."""
+    """A description of one piece of footage that has passed the checks. It holds paths and no pixels."""
 
     id: str
     episode: str  # validation holds out whole episodes
@@ -72,21 +75,22 @@ class Clip:
     stamp: str = ""  # of the files' sizes and times; the scan fills it in
     # For each video's role, the frame index and timestamp of some key frames. They decide speed, and never a pixel.
     seek_hints: dict[str, list[list[int]]] = field(default_factory=dict)
-    start: int | None = None  # of a window that was cut from its episode: its first frame's place there
+    start: int | None = None  # if it is a window cut from an episode, the index of its first frame there
     # The rest is filled in after the scan.
     camera: str | None = None
     source: str = ""  # its source's name in a mix
     estimated_depth: Path | None = None  # a video in the cache, which gives its depth and normals
-    tiles: "tuple[Clip, ...]" = ()  # of a grid: the cameras that it shows, which hold all its files
+    tiles: "tuple[Clip, ...]" = ()  # if it is a grid, one clip for each camera; they hold all its files
 
     @property
     def paths(self) -> list[Path]:
+        """Returns the paths of the clip's files and reference images."""
         return [*self.files.values(), *self.references]
 
 
 @dataclass(frozen=True)
 class Plates:
-    """What the model sees, as uint8."""
+    """All the pixels that the model is given for one sample, as uint8, with their caption."""
 
     target: np.ndarray | None  # T x H x W x 3; absent when sampling from controls alone
     control: np.ndarray  # T x H x W x 3
@@ -94,4 +98,4 @@ class Plates:
     fg_mask: np.ndarray | None  # T x H x W, 0 or 255; only weights the loss
     vace_mask: np.ndarray | None  # T x H x W; 255 is generated, 0 is kept
     caption: str
-    real_frames: int  # later frames repeat the last of these
+    real_frames: int  # how many frames are not padding; later frames repeat the last of these

@@ -1,4 +1,4 @@
-"""Drawing clips in proportion to their weights, as a pure function of the seed and the step."""
+"""Draws clips in proportion to their weights, as a pure function of the seed and the step."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,9 +14,16 @@ _STEP_STRIDE, _SAMPLE_STRIDE = math.sqrt(3) - 1, math.sqrt(2) - 1
 
 
 class WeightedDraws:
-    """The clips lie end to end on a line, each as long as its weight, and the draws step along it and wrap around.
+    """A low-discrepancy sampler that draws clips in proportion to their weights.
 
-    So over any stretch of steps each source and clip gets close to its share, which independent draws would not give.
+    The clips lie end to end on a line, each as long as its weight, and the draws step along it and wrap around. So over
+    any range of steps each source and clip gets close to its fraction of the draws, which independent draws would not
+    give.
+
+    Args:
+        buckets: The clips of each bucket.
+        weights: Each clip's relative weight, by id.
+        seed: The run's seed.
     """
 
     def __init__(self, buckets: Sequence[Sequence[Clip]], weights: Mapping[str, float], seed: int) -> None:
@@ -29,7 +36,7 @@ class WeightedDraws:
         self._starts = generator(seed, "weighted").random(2)
 
     def of_step(self, step: int, batch_size: int) -> Iterator[tuple[int, int, float]]:
-        """For each slot: its bucket, its clip's place in that bucket, and where in [0, 1) of that clip it landed."""
+        """Yields each slot's bucket, its clip's index in that bucket, and where in [0, 1) of that clip it fell."""
         bucket, _ = _landing(self._bucket_ends, self._starts[0] + step * _STEP_STRIDE)
         for slot in range(batch_size):
             place, within = _landing(self._ends[bucket], self._starts[1] + (step * batch_size + slot) * _SAMPLE_STRIDE)
@@ -37,6 +44,10 @@ class WeightedDraws:
 
 
 def _landing(ends: np.ndarray, turns: float) -> tuple[int, float]:
+    """Returns the interval that a point falls in, and its position in [0, 1) within that interval.
+
+    `ends` are the intervals' cumulative lengths. The point lies `turns` times their total along, wrapping around.
+    """
     point = min(turns % 1 * ends[-1], np.nextafter(ends[-1], 0))
     place = int(np.searchsorted(ends, point, side="right"))
     start = ends[place - 1] if place else 0

@@ -1,4 +1,4 @@
-"""Footage at its full length: a clip as it is, or the windows of an episode joined again."""
+"""Gives footage at its full length: a clip as it is, or the windows of an episode joined again."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,13 +11,17 @@ from vacetune.storage.files import digest
 
 @dataclass(frozen=True)
 class WholeClip:
-    """Frames that follow one another without a gap. The first clip gives their size, rate, caption and references."""
+    """A sequence of consecutive frames, taken from one or more clips.
+
+    The first clip gives their size, rate, caption and references.
+    """
 
     id: str
     pieces: tuple[tuple[Clip, range], ...]  # each clip, and those of its frames that no earlier one has
 
     @classmethod
     def of(cls, clip: Clip) -> "WholeClip":
+        """Returns all the frames of one clip."""
         return cls(clip.id, ((clip, range(clip.frames)),))
 
     @property
@@ -30,15 +34,19 @@ class WholeClip:
 
     @property
     def times(self) -> tuple[float, ...] | None:
-        """Only where the frames are unevenly spaced. Windows that are joined have no common clock."""
+        """Returns each frame's time in seconds if the frames are unevenly spaced, or else None.
+
+        It is also None for joined windows, because they have no common clock.
+        """
         return self.first.times if len(self.pieces) == 1 else None
 
     @property
     def digest(self) -> str:
+        """Returns a digest of the caption, and of each piece's contents and frame range."""
         return digest([self.first.caption, [(clip.digest, frames.start, frames.stop) for clip, frames in self.pieces]])
 
     def cut(self, span: range) -> "WholeClip":
-        """Just those of its frames."""
+        """Returns a copy with only the frames in `span`, which counts from the first joined frame."""
         pieces, passed = [], 0
         for clip, frames in self.pieces:
             pieces.append((clip, frames[max(0, span.start - passed) : max(0, span.stop - passed)]))
@@ -47,7 +55,7 @@ class WholeClip:
 
 
 def whole_clips(clips: Sequence[Clip]) -> list[WholeClip]:
-    """Every frame of the clips, in their order. A frame that two windows of an episode share is taken once."""
+    """Returns the clips with the windows of each episode joined. A frame that is in two windows is taken once."""
     groups: dict[tuple[bool, str], list[Clip]] = defaultdict(list)
     for clip in clips:
         groups[(False, clip.id) if clip.start is None else (True, clip.episode)].append(clip)
@@ -59,28 +67,33 @@ def whole_clips(clips: Sequence[Clip]) -> list[WholeClip]:
 
 
 def _joined(episode: str, windows: list[Clip]) -> Iterator[WholeClip]:
-    stretches: list[list[tuple[Clip, range]]] = []
+    """Yields one video for each unbroken segment of an episode's windows.
+
+    A window that earlier ones cover entirely becomes a video of its own.
+    """
+    segments: list[list[tuple[Clip, range]]] = []
     apart, end = [], 0
     for clip in sorted(windows, key=lambda clip: (clip.start, -clip.frames)):
         start = clip.start or 0
-        if stretches and start + clip.frames <= end:
+        if segments and start + clip.frames <= end:
             apart.append(clip)
             continue
-        if stretches and start <= end and _are_alike(stretches[-1][0][0], clip):
-            stretches[-1].append((clip, range(end - start, clip.frames)))
+        if segments and start <= end and _are_alike(segments[-1][0][0], clip):
+            segments[-1].append((clip, range(end - start, clip.frames)))
         else:
-            stretches.append([(clip, range(clip.frames))])
+            segments.append([(clip, range(clip.frames))])
         end = start + clip.frames
-    if len(stretches) > 1:
-        notice(f"has gaps between its windows, or unlike ones, so it becomes {len(stretches)} videos.", episode)
-    for pieces in stretches:
+    if len(segments) > 1:
+        notice(f"has gaps between its windows, or unlike ones, so it becomes {len(segments)} videos.", episode)
+    for pieces in segments:
         if len({clip.caption for clip, _ in pieces}) > 1:
             notice("has windows with different captions, and takes that of its first throughout.", episode)
-        yield WholeClip(episode if len(stretches) == 1 else f"{episode}_from_{pieces[0][0].start}", tuple(pieces))
+        yield WholeClip(episode if len(segments) == 1 else f"{episode}_from_{pieces[0][0].start}", tuple(pieces))
     for clip in apart:
         notice("has a frame_range that other windows cover, so it becomes a video of its own.", clip.id)
         yield WholeClip.of(clip)
 
 
 def _are_alike(one: Clip, other: Clip) -> bool:
+    """Returns whether two windows can be joined: they have the same size and layers, and rates within 1%."""
     return (one.size, one.layers) == (other.size, other.layers) and abs(one.fps / other.fps - 1) < 0.01
