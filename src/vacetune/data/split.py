@@ -37,7 +37,7 @@ class Split:
 
     @classmethod
     def named(cls, clips: Sequence[Clip], patterns: Iterable[str]) -> "Split":
-        """Returns the split that holds out the episodes matching `patterns`: exact names or case-blind globs."""
+        """Returns the split that holds out the episodes matching `patterns`: names, or case-insensitive globs."""
         episodes, held_out = list(dict.fromkeys(clip.episode for clip in clips)), set()
         for pattern in patterns:
             matches = (
