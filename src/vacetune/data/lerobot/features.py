@@ -1,4 +1,4 @@
-"""Which of a dataset's features are cameras, and which are their depth."""
+"""Decides which of a dataset's features are cameras, and which hold those cameras' depth."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -27,13 +27,16 @@ class Feature(BaseModel):
         return self.dtype in ("video", "image")
 
     def is_depth(self, name: str) -> bool:
-        """Older datasets have no flag, or leave it false for a depth map that they store as a picture."""
+        """Returns whether the feature is a depth map, by its flag or by the word "depth" in `name`.
+
+        The name counts because older datasets have no flag, or leave it false for depth that they store as a picture.
+        """
         info = self.info or {}
         return bool(info.get("is_depth_map") or info.get("video.is_depth_map") or {"depth", "depths"} & _words(name))
 
 
 class DepthCodes(BaseModel):
-    """How a depth video's 12-bit codes stand for metres."""
+    """The mapping from a depth video's 12-bit codes to metres: linear or logarithmic, from `near` to `far`."""
 
     near: NonNegativeFloat = Field(alias="video.depth_min")
     far: PositiveFloat = Field(alias="video.depth_max")
@@ -47,7 +50,7 @@ class DepthCodes(BaseModel):
         return self
 
     def metres(self) -> np.ndarray:
-        """By code. Code 0 marks a pixel that has no depth."""
+        """Returns a float32 table of the depth in metres for each of the 4,096 codes. Code 0, for no depth, is NaN."""
         spaced = np.geomspace if self.is_logarithmic else np.linspace
         table = spaced(self.near + self.shift, self.far + self.shift, _LARGEST_CODE + 1) - self.shift
         table[0] = np.nan
@@ -55,6 +58,7 @@ class DepthCodes(BaseModel):
 
 
 def chosen_cameras(features: Mapping[str, Feature], asked: Sequence[str] | None) -> list[str]:
+    """Returns the cameras' feature names: those `asked` for in `data.cameras`, checked, or all if it is None."""
     cameras = [name for name, feature in features.items() if feature.is_pictures and not feature.is_depth(name)]
     if not cameras:
         raise UserError("The dataset has no camera: none of its features is a colour video or image.")
@@ -71,7 +75,10 @@ def chosen_cameras(features: Mapping[str, Feature], asked: Sequence[str] | None)
 def depth_by_camera(
     features: Mapping[str, Feature], cameras: Sequence[str], asked: Sequence[str] | None
 ) -> dict[str, str]:
-    """The depth feature of each camera that has one. Unless they are `asked` for, they are matched by name."""
+    """Returns the name of the depth feature for each camera that has one.
+
+    `asked` is `data.depth_features`: one name for each camera in order, empty for no depth, or None to match by name.
+    """
     named = [name for name, feature in features.items() if feature.is_depth(name) and name not in cameras]
     usable = [name for name in named if _holds_metres(features[name])]
     if asked is not None:
@@ -93,6 +100,7 @@ def depth_by_camera(
 
 
 def _holds_metres(feature: Feature) -> bool:
+    """Returns whether a feature can hold metric depth: a video with a depth range, or images that are not RGB."""
     if feature.dtype == "video":
         return "video.depth_max" in (feature.info or {})
     return feature.dtype == "image" and 3 not in (feature.shape or ())
@@ -103,10 +111,12 @@ def _words(name: str) -> set[str]:
 
 
 def _own_words(name: str) -> set[str]:
+    """Returns the words that tell a feature's camera, such as "wrist" in `observation.images.wrist_depth`."""
     return _words(name) - _COMMON_WORDS
 
 
 def _require_known(key: str, unknown: Sequence[str], choices: Sequence[str]) -> None:
+    """Raises a UserError for the first of the `unknown` names given in the config `key`, if there are any."""
     if unknown:
         meant = [each for each in choices if each.endswith(f".{unknown[0]}")] or get_close_matches(
             unknown[0], choices, 1, 0.9

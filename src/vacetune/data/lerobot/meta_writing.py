@@ -1,4 +1,4 @@
-"""The `meta` folder of a new dataset. What we don't know of the source's is kept as it is."""
+"""Writes the `meta` folder of a new dataset. Fields of the source that vacetune doesn't know are kept unchanged."""
 
 import copy
 import json
@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from vacetune.data.lerobot.metadata import MAX_META_BYTES, episode_tables, json_lines
 from vacetune.data.lerobot.selection import Selection
 from vacetune.data.lerobot.statistics import BASIC_NAMES, Statistics, column_statistics, image_statistics, pooled
-from vacetune.data.lerobot.streams import claims_of
+from vacetune.data.lerobot.streams import stream_specs
 from vacetune.data.lerobot.tables import open_table
 from vacetune.data.media.video import open_video
 from vacetune.data.media.video_writer import CRF, PRESET
@@ -29,13 +29,14 @@ ByFeature = dict[str, Statistics]
 
 @dataclass(frozen=True)
 class Measured:
-    """What the new dataset's statistics are made from."""
+    """The measurements from which the new dataset's statistics are computed."""
 
-    histograms: Mapping[tuple[int, str], np.ndarray]  # by episode number and rendered camera
-    columns: Mapping[str, list[np.ndarray]]  # each numeric column, episode by episode
+    histograms: Mapping[tuple[int, str], np.ndarray]  # 3 x 256 counts, by episode number and rendered camera
+    columns: Mapping[str, list[np.ndarray]]  # by numeric column, a rows x width array for each episode
 
 
 def write_meta(selection: Selection, folder: Path, measured: Measured) -> None:
+    """Writes the episode list, the statistics and `info.json` under `folder`, in the source's format version."""
     meta, version = folder / "meta", selection.source.info.codebase_version
     by_episode = (
         _write_v3_episodes(selection, meta, measured)
@@ -50,6 +51,7 @@ def write_meta(selection: Selection, folder: Path, measured: Measured) -> None:
 
 
 def _write_v2_episodes(selection: Selection, meta: Path, measured: Measured) -> list[ByFeature]:
+    """Writes `episodes.jsonl` and, where needed, `episodes_stats.jsonl`. Returns the statistics in the latter."""
     source = selection.source.root / "meta"
     _write_lines(meta / "episodes.jsonl", _renumbered(selection, source / "episodes.jsonl"))
     if not ((source / "episodes_stats.jsonl").exists() or selection.source.info.codebase_version == "v2.1"):
@@ -62,18 +64,20 @@ def _write_v2_episodes(selection: Selection, meta: Path, measured: Measured) -> 
 
 
 def _renumbered(selection: Selection, path: Path) -> list[Row]:
+    """Returns the selected episodes' rows of a JSON Lines file, with their numbers in the new dataset."""
     stored = {row.get("episode_index"): row for _, row in (json_lines(path) if path.exists() else ())}
     return [stored.get(each.episode_index, {}) | {"episode_index": n} for n, each in enumerate(selection.episodes)]
 
 
 def _write_v3_episodes(selection: Selection, meta: Path, measured: Measured) -> list[ByFeature]:
+    """Writes the table of episodes as one parquet file, and returns each episode's statistics."""
     source, stored, types = selection.source, dict[int, Row](), dict[str, Any]()
     for path in episode_tables(source.root):
         with open_table(path) as file:
             stored |= {row["episode_index"]: row for row in file.read().to_pylist()}
             types |= {field.name: field.type for field in file.schema_arrow}
     starts = [0, *accumulate(episode.length for episode in selection.episodes)]
-    claims = {name: {claim["episode"]: claim for claim in claims_of(source, name, False)} for name in selection.copied}
+    specs = {name: {spec["episode"]: spec for spec in stream_specs(source, name, False)} for name in selection.copied}
     gone = tuple(f"{kind}/{name}/" for kind in ("videos", "stats") for name in selection.dropped)
     rows, by_episode = [], []
     for number, episode in enumerate(selection.episodes):
@@ -81,11 +85,11 @@ def _write_v3_episodes(selection: Selection, meta: Path, measured: Measured) -> 
         row |= {"episode_index": number, "dataset_from_index": starts[number], "dataset_to_index": starts[number + 1]}
         row |= _file_columns("data", selection.file_numbers(number, "data")) | _file_columns("meta/episodes", (0, 0))
         for name in (*selection.copied, *(name for name in selection.rendered if not selection.is_images(name))):
-            claim = claims[name][episode.episode_index] if name in claims else {"first": 0}
+            spec = specs[name][episode.episode_index] if name in specs else {"first": 0}
             row |= _file_columns(f"videos/{name}", selection.file_numbers(number, f"videos/{name}"))
-            if "first" in claim:
-                row[f"videos/{name}/from_timestamp"] = claim["first"] / source.info.fps
-                row[f"videos/{name}/to_timestamp"] = (claim["first"] + episode.length) / source.info.fps
+            if "first" in spec:
+                row[f"videos/{name}/from_timestamp"] = spec["first"] / source.info.fps
+                row[f"videos/{name}/to_timestamp"] = (spec["first"] + episode.length) / source.info.fps
         by_episode.append(_episode_statistics(selection, number, _statistics_in(row), measured))
         row |= {f"stats/{name}/{key}": value for name, each in by_episode[-1].items() for key, value in each.items()}
         rows.append(row)
@@ -101,6 +105,7 @@ def _file_columns(prefix: str, numbers: tuple[int, int]) -> Row:
 
 
 def _statistics_in(row: Row) -> ByFeature:
+    """Returns a row's `stats/<feature>/<name>` columns as nested dicts."""
     found: ByFeature = {}
     for key, value in row.items():
         if key.startswith("stats/") and value is not None:
@@ -110,6 +115,7 @@ def _statistics_in(row: Row) -> ByFeature:
 
 
 def _episode_statistics(selection: Selection, number: int, stored: ByFeature, measured: Measured) -> ByFeature:
+    """Returns an episode's `stored` statistics, recomputed for rendered cameras and renumbered columns."""
     found = {name: each for name, each in stored.items() if name not in selection.dropped}
     for name in selection.rendered:
         length = selection.episodes[number].length
@@ -122,7 +128,10 @@ def _episode_statistics(selection: Selection, number: int, stored: ByFeature, me
 def _dataset_statistics(
     selection: Selection, stored: ByFeature, by_episode: list[ByFeature], measured: Measured
 ) -> ByFeature:
-    """Those of features that are unchanged stay the source's, unless episodes were left out."""
+    """Returns the contents of `stats.json`.
+
+    A feature that was not rendered keeps the source's statistics, unless episodes were left out or renumbered.
+    """
     found = {name: each for name, each in stored.items() if name not in selection.dropped}
     for name in found if not selection.is_whole else ():
         if name in measured.columns:
@@ -137,6 +146,7 @@ def _dataset_statistics(
 
 
 def _info(selection: Selection, folder: Path) -> Row:
+    """Returns the contents of `info.json`: the source's, with new features, totals, path templates and splits."""
     info, count, layout = copy.deepcopy(selection.source.stored_info), len(selection.episodes), selection.layout.info
     videos = [name for name in selection.rendered if not selection.is_images(name)]
     for name in selection.dropped:
@@ -157,6 +167,7 @@ def _info(selection: Selection, folder: Path) -> Row:
 
 
 def _note_encoding(about: Row, video: Path) -> None:
+    """Updates a feature's `info` in place to describe how `video` is encoded. It adds no keys."""
     with open_video(video) as (_, stream):
         ours: Row = {"video.codec": "h264", "video.pix_fmt": stream.pix_fmt, "has_audio": False}
     ours |= {"video.g": 2, "video.crf": CRF, "video.preset": PRESET, "video.extra_options": {}}
@@ -164,7 +175,10 @@ def _note_encoding(about: Row, video: Path) -> None:
 
 
 def _splits(selection: Selection, stored: Any) -> Row:
-    """Each episode stays in its split. Splits that don't hold every episode are wrong, and become one."""
+    """Returns the new dataset's splits, in which each episode stays in the split that it had in the source.
+
+    Stored splits that don't cover every episode are wrong, and are replaced by a single `train` split.
+    """
     indices, splits, covered = [episode.episode_index for episode in selection.episodes], Row(), set[int]()
     for name, text in stored.items() if isinstance(stored, dict) else ():
         if ends := re.fullmatch(r"(\d+):(\d+)", str(text)):

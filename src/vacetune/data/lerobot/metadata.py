@@ -1,4 +1,4 @@
-"""A dataset's `meta` folder: its features, episodes and tasks, and where each episode's files are."""
+"""Reads a dataset's `meta` folder: its features, episodes and tasks, and where each episode's files are."""
 
 import re
 from collections import Counter
@@ -23,7 +23,7 @@ Checked = TypeVar("Checked", bound=BaseModel)
 
 
 class Info(BaseModel):
-    """What we use of `meta/info.json`."""
+    """The fields of `meta/info.json` that vacetune uses."""
 
     codebase_version: str
     fps: Annotated[float, Field(gt=0, le=10_000)]
@@ -47,6 +47,7 @@ class Episode(BaseModel):
         return episode_name(self.episode_index)
 
     def column(self, name: str) -> Any:
+        """Returns the non-negative number in one of version 3's extra columns, or None if the row has none."""
         value = (self.model_extra or {}).get(name)
         if value is not None and not (isinstance(value, int | float) and 0 <= value < 2**53):
             raise UserError(f"Episode {self.episode_index} has {name}={value!r} in meta/episodes. It must be a number.")
@@ -59,16 +60,17 @@ def episode_name(index: int) -> str:
 
 @dataclass(frozen=True)
 class Metadata:
-    """It is checked, but the files that it names are not."""
+    """The validated contents of a dataset's `meta` folder. The data and video files that it names are not checked."""
 
     root: Path
-    stored_info: dict[str, Any]
+    stored_info: dict[str, Any]  # all of `meta/info.json`, as it was read
     info: Info
-    episodes: list[Episode]
-    tasks: dict[int, str]
+    episodes: list[Episode]  # sorted by `episode_index`
+    tasks: dict[int, str]  # each task's text, by `task_index`
 
     @classmethod
     def read(cls, root: Path) -> "Metadata":
+        """Reads the metadata of the dataset at `root`. Raises a UserError if it is missing or invalid."""
         path = root / "meta" / "info.json"
         if not path.exists():
             inside = [each.parents[1] for pattern in ("*", "*/*") for each in root.glob(f"{pattern}/meta/info.json")]
@@ -97,23 +99,35 @@ class Metadata:
         return self.info.codebase_version == "v3.0"
 
     def data_file(self, episode: Episode) -> Path:
+        """Returns the path of the parquet file that holds the episode's rows."""
         return self.root / self.filled("data_path", episode.episode_index, *self.file_numbers(episode, "data"))
 
     def picture_file(self, episode: Episode, feature: str) -> Path:
-        """A video, or the data file if the feature's frames are images."""
+        """Returns the file with the episode's frames of `feature`: a video, or the data file if they are images."""
         if self.info.features[feature].dtype == "image":
             return self.data_file(episode)
         numbers = self.file_numbers(episode, f"videos/{feature}")
         return self.root / self.filled("video_path", episode.episode_index, *numbers, feature)
 
     def file_numbers(self, episode: Episode, prefix: str) -> tuple[int, int]:
-        """Its chunk and file. A dataset of version 3 that doesn't give them has just one file."""
+        """Returns the chunk index and file index of an episode's file. `prefix` is `data` or `videos/<feature>`.
+
+        A dataset of version 3 that doesn't give them has just one file, (0, 0).
+        """
         if not self.is_v3:
             return episode.episode_index // self.info.chunks_size, 0
         return int(episode.column(f"{prefix}/chunk_index") or 0), int(episode.column(f"{prefix}/file_index") or 0)
 
     def filled(self, key: str, index: int, chunk: int, file: int, feature: str = "") -> str:
-        """The path under the root that the template `key` gives."""
+        """Returns a path relative to the root, by filling in a template from `meta/info.json`.
+
+        Args:
+            key: Which template, `data_path` or `video_path`.
+            index: The episode's index.
+            chunk: The chunk index, as from `file_numbers`.
+            file: The file index within that chunk.
+            feature: The value for `{video_key}`.
+        """
         values: dict[str, Any] = {"episode_index": index, "chunk_index": chunk, "file_index": file}
         values |= {"episode_chunk": chunk, "episode_file": file}
         template = getattr(self.info, key) or ""
@@ -130,6 +144,7 @@ class Metadata:
 
 
 def checked(kind: type[Checked], stored: Any, place: object) -> Checked:
+    """Returns `stored` validated as the model `kind`. Raises a UserError whose lines start with `place`."""
     try:
         return kind.model_validate(stored)
     except ValidationError as error:
@@ -140,17 +155,19 @@ def checked(kind: type[Checked], stored: Any, place: object) -> Checked:
 
 
 def json_lines(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each line's place, for messages, and its value."""
+    """Yields the location, for messages, and the parsed value of each non-blank line of a JSON Lines file."""
     for number, line in enumerate(read_text(path, MAX_META_BYTES).split("\n"), 1):
         if line.strip():
             yield f"{path} line {number}", parse_json(line, f"{path} line {number}")
 
 
 def episode_tables(root: Path) -> list[Path]:
+    """Returns the parquet files that list the episodes of a version 3 dataset, sorted."""
     return sorted((root / "meta" / "episodes").rglob("[!.]*.parquet"))
 
 
 def _episode_rows(root: Path) -> Iterator[tuple[str, Any]]:
+    """Yields the location, for messages, and the row of each version 3 episode, without its statistics."""
     if not (paths := episode_tables(root)):
         raise UserError(
             f"{root / 'meta/episodes'} holds no parquet file, which v3.0 needs. Download the dataset again."

@@ -1,4 +1,4 @@
-"""Reading a dataset's parquet files."""
+"""Reads a dataset's parquet files."""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ from vacetune.storage.memo import stamp
 
 
 class EpisodeRows(NamedTuple):
-    """Where one episode lies in a data file, and what its first row says."""
+    """The rows of one episode in a data file, with the timestamp (in seconds) and the task of its first row."""
 
     rows: range
     first_timestamp: float
@@ -28,7 +28,7 @@ class EpisodeRows(NamedTuple):
 
 @contextmanager
 def open_table(path: Path) -> Iterator[pq.ParquetFile]:
-    """Arrow's errors within the block become the user's."""
+    """Opens a parquet file. An Arrow or OS error within the `with` block is raised as a UserError that names it."""
     if not path.exists():
         raise UserError(f"{path} is missing. Download the dataset again.")
     try:
@@ -40,6 +40,7 @@ def open_table(path: Path) -> Iterator[pq.ParquetFile]:
 
 
 def rows_by_episode(path: Path) -> dict[int, EpisodeRows]:
+    """Returns the rows of each episode in a data file, by `episode_index`. An episode's rows must be consecutive."""
     with open_table(path) as file:
         names = [name for name in ("episode_index", "timestamp", "task_index") if name in file.schema_arrow.names]
         table = file.read(names)
@@ -57,7 +58,7 @@ def rows_by_episode(path: Path) -> dict[int, EpisodeRows]:
 
 
 def flat(column: Any) -> np.ndarray:
-    """All the numbers of a column, whose cells may be lists."""
+    """Returns all the numbers of an Arrow column as a 1-D array. Cells that are lists are flattened."""
     values = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     values = getattr(values, "storage", values)
     while isinstance(values, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
@@ -66,7 +67,7 @@ def flat(column: Any) -> np.ndarray:
 
 
 def read_images(path: Path, feature: str, rows: Sequence[int]) -> Iterator[Image.Image]:
-    """The pictures that those rows hold. Rows may repeat, and never go back."""
+    """Yields the images in those `rows` of the column `feature`. Rows may repeat, but must not decrease."""
     with open_table(path) as file:
         if feature not in file.schema_arrow.names:
             raise UserError(f"{path} has no column {feature}, which meta/info.json lists. Export it again.")
@@ -79,11 +80,13 @@ def read_images(path: Path, feature: str, rows: Sequence[int]) -> Iterator[Image
 
 @lru_cache(maxsize=4)
 def _cells(path: Path, version: str, feature: str, group: int) -> Any:
+    """Returns one row group of a column. `version` only keys the cache, so that a changed file is read again."""
     with open_table(path) as file:
         return file.read_row_group(group, [feature])[feature]
 
 
 def _image(cell: Any, place: str) -> Image.Image:
+    """Decodes the image embedded in a cell. `place` names the cell in errors."""
     if not (isinstance(cell, dict) and isinstance(cell.get("bytes"), bytes)):
         raise UserError(f"{place} has no image within it. Save the dataset with its images embedded.")
     try:

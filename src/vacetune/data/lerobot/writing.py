@@ -1,4 +1,4 @@
-"""Completing a dataset around its rendered videos: the rows, the copied features and all else of the source."""
+"""Completes a dataset around its rendered videos, with the rows, the copied features and the source's other files."""
 
 import io
 import shutil
@@ -19,13 +19,20 @@ from vacetune.data.media.video import open_video
 from vacetune.storage.files import flush, folders_under, visible_entries
 from vacetune.threads import cores, prefetch_map
 
-FramesFile = Callable[[int, str], Path]  # the rendered video of an episode's number and a camera
+FramesFile = Callable[[int, str], Path]  # gives the rendered video for an episode's number and a camera
 
 
 def write_dataset(
     selection: Selection, folder: Path, rendered_file: FramesFile, histogram: Callable[[int, str], np.ndarray]
 ) -> None:
-    """`folder` already holds the rendered videos. All that is written is flushed to the disk."""
+    """Writes everything that the new dataset needs besides its rendered videos, and flushes it to the disk.
+
+    Args:
+        selection: The episodes and features to write.
+        folder: The new dataset's root, which already holds the rendered videos.
+        rendered_file: Gives the rendered video for an episode's number and a camera.
+        histogram: Gives that video's 3 x 256 pixel counts, for the same arguments. It is called on several threads.
+    """
     shutil.rmtree(folder / "meta", ignore_errors=True)
     _copy_other_files(selection, folder)
     numbers = range(len(selection.episodes))
@@ -46,7 +53,10 @@ def write_dataset(
 
 
 def _write_rows(selection: Selection, folder: Path, rendered_file: FramesFile) -> dict[str, list[np.ndarray]]:
-    """Only `episode_index`, `index` and rendered images change. Returns each numeric column, episode by episode."""
+    """Writes the data files, and returns each numeric column as a rows x width array for each episode.
+
+    Only `episode_index`, `index` and rendered images differ from the source's rows.
+    """
     episodes, files, columns = selection.episodes, defaultdict(list), defaultdict(list)
     starts = [0, *accumulate(episode.length for episode in episodes)]
     for number in range(len(episodes)):
@@ -54,12 +64,12 @@ def _write_rows(selection: Selection, folder: Path, rendered_file: FramesFile) -
     for path, numbers in files.items():
         original = selection.source.data_file(episodes[numbers[0]])
         with open_table(original) as file:
-            whole, places = file.read(), rows_by_episode(original)
+            source_table, places = file.read(), rows_by_episode(original)
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        with pq.ParquetWriter(folder / path, whole.schema) as writer:
+        with pq.ParquetWriter(folder / path, source_table.schema) as writer:
             for number in numbers:
                 rows = places[episodes[number].episode_index].rows
-                table = _with_column(whole.slice(rows.start, len(rows)), "episode_index", [number] * len(rows))
+                table = _with_column(source_table.slice(rows.start, len(rows)), "episode_index", [number] * len(rows))
                 table = _with_column(table, "index", list(range(starts[number], starts[number + 1])))
                 for camera in filter(selection.is_images, selection.rendered):
                     cells = zip(table[camera].to_pylist(), _png_files(rendered_file(number, camera)), strict=True)
@@ -72,6 +82,7 @@ def _write_rows(selection: Selection, folder: Path, rendered_file: FramesFile) -
 
 
 def _with_column(table: pa.Table, name: str, values: list[object]) -> pa.Table:
+    """Returns the table with new values in a column, in that column's type. A column that it lacks is not added."""
     if name not in table.column_names:
         return table
     field = table.schema.field(name)
@@ -81,7 +92,10 @@ def _with_column(table: pa.Table, name: str, values: list[object]) -> pa.Table:
 
 
 def _png_files(video: Path) -> Iterator[bytes]:
-    """Each frame of a rendered video as a PNG file. An earlier release kept such frames in FFV1."""
+    """Yields each frame of a rendered video as the bytes of a PNG file.
+
+    A PNG video's packets are such files already. Frames in FFV1, which a resumed render may hold, are converted.
+    """
     with open_video(video) as (container, stream):
         if stream.codec_context.name == "png":
             yield from (bytes(packet) for packet in container.demux(stream) if packet.size)
@@ -92,7 +106,11 @@ def _png_files(video: Path) -> Iterator[bytes]:
 
 
 def _numbers_of(column: pa.ChunkedArray) -> np.ndarray | None:
-    """Rows x width, or None for a column of anything else. Whole maps are too large to keep for all episodes."""
+    """Returns a numeric column as a rows x width array, or None for any other column.
+
+    A column of more than 4,096 values a row, such as a depth map, gives None too: it is too large to keep for all
+    episodes.
+    """
     if pa.types.is_struct(column.type):
         return None
     values = flat(column)
@@ -101,7 +119,10 @@ def _numbers_of(column: pa.ChunkedArray) -> np.ndarray | None:
 
 
 def _copy_other_files(selection: Selection, folder: Path) -> None:
-    """Such as the README, the tasks and `meta/modality.json`. What is written anew is then written over them."""
+    """Copies the source's files that hold no rows or frames, such as the README, tasks and `meta/modality.json`.
+
+    Some of them, such as `meta/info.json`, are overwritten afterwards.
+    """
     source = selection.source
     templates = filter(None, (source.info.data_path, source.info.video_path))
     left_out = {"data", "videos", "images", *(PurePosixPath(template).parts[0] for template in templates)}
@@ -113,6 +134,6 @@ def _copy_other_files(selection: Selection, folder: Path) -> None:
 
 
 def _copy(original: Path, copy: Path) -> None:
-    """Never a link, through which a later edit of the copy would reach the source."""
+    """Copies a file. It makes no link, through which a later edit of the copy would reach the source."""
     copy.parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(original, copy)

@@ -1,4 +1,4 @@
-"""LeRobot datasets, as they are."""
+"""The source that reads a LeRobot dataset in place, with no conversion."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -11,7 +11,7 @@ from vacetune.data.geometry import assumed_lens, inverse_depth_bytes, normals_fr
 from vacetune.data.grid import camera_name
 from vacetune.data.lerobot.features import chosen_cameras, depth_by_camera
 from vacetune.data.lerobot.metadata import Metadata, episode_name
-from vacetune.data.lerobot.streams import claims_of, inspect_stream, read_colours, read_depths
+from vacetune.data.lerobot.streams import inspect_stream, read_colours, read_depths, stream_specs
 from vacetune.data.lerobot.tables import EpisodeRows, rows_by_episode
 from vacetune.data.shared_files import once
 from vacetune.data.sources.base import CaptionedSource, side_by_side
@@ -23,7 +23,7 @@ from vacetune.storage.hub import local_copy
 
 
 class LeRobot(CaptionedSource):
-    """Each camera of each episode is a clip."""
+    """A source that reads a LeRobot dataset. Each camera of each episode is one clip."""
 
     layers = frozenset({"target", "depth", "normal"})
     looks_like = "episodes"
@@ -33,14 +33,14 @@ class LeRobot(CaptionedSource):
     depth_features: Annotated[Names, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN]
 
     def metadata(self) -> Metadata:
-        """A dataset that is named and not on the disk is downloaded first."""
+        """Returns the dataset's metadata. If `root` is a Hub name that is not on the disk, it is downloaded first."""
         return Metadata.read(local_copy(self.root, "data.root", "dataset"))
 
     def find(self) -> list[Entry]:
         metadata = self.metadata()
         cameras = chosen_cameras(metadata.info.features, self.cameras)
         depths = depth_by_camera(metadata.info.features, cameras, self.depth_features)
-        claims = {name: claims_of(metadata, name, name not in cameras) for name in (*cameras, *depths.values())}
+        specs = {name: stream_specs(metadata, name, name not in cameras) for name in (*cameras, *depths.values())}
         indices_of_tasks = {text: index for index, text in metadata.tasks.items()}
         entries = []
         for place, episode in enumerate(metadata.episodes):
@@ -52,7 +52,7 @@ class LeRobot(CaptionedSource):
             for camera in cameras:
                 features = {"target": camera} | ({"depth": depths[camera]} if camera in depths else {})
                 files = {layer: metadata.picture_file(episode, name) for layer, name in features.items()}
-                details = about | {layer: claims[name][place] for layer, name in features.items()}
+                details = about | {layer: specs[name][place] for layer, name in features.items()}
                 files["rows"] = metadata.data_file(episode)
                 entries.append(Entry(f"{episode.name}/{camera_name(camera)}", episode.name, files, details, camera))
         return entries
@@ -80,7 +80,7 @@ class LeRobot(CaptionedSource):
             size=size,
             fps=entry.details["fps"],
             caption=self._caption(entry.details["tasks"], _checked_rows(entry)),
-            details={layer: how for layer, (how, _, _) in found.items()},
+            details={layer: location for layer, (location, _, _) in found.items()},
             seek_hints={layer: list(map(list, points)) for layer, (_, _, points) in found.items()},
         )
         return [clip]
@@ -101,7 +101,11 @@ class LeRobot(CaptionedSource):
             yield {layer: frame[layer] for layer in layers}
 
     def _caption(self, tasks: list[list[Any]], rows: EpisodeRows | None) -> str:
-        """The task that the rows name, because an episode's other `tasks` may be labels such as `valid`."""
+        """Returns an episode's caption: the text of its task, or `data.caption` if that has no words.
+
+        `tasks` holds [task index, text] pairs. The task that the rows name is preferred, because an episode's other
+        tasks may be labels such as `valid`.
+        """
         own = [text for index, text in tasks if rows and index == rows.task_index] or [text for _, text in tasks]
         if caption := next((text.strip() for text in own if any(map(str.isalpha, text))), None):
             return caption
@@ -111,7 +115,10 @@ class LeRobot(CaptionedSource):
 
 
 def _checked_rows(entry: Entry) -> EpisodeRows | None:
-    """Training needs no rows, but rows that disagree with the metadata put the episode's frames in doubt."""
+    """Returns the episode's rows, checked against its length, or None if it has no data file.
+
+    Training needs no rows, but rows that disagree with the metadata put the episode's frames in doubt.
+    """
     path: Path = entry.files["rows"]
     index, length = entry.details["target"]["episode"], entry.details["target"]["length"]
     if not path.exists():
