@@ -1,1 +1,1 @@
-"""Generating footage of any length, one window after another."""
+"""Generates videos of any length, one window after another."""

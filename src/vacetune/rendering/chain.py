@@ -1,4 +1,4 @@
-"""Generating a video window by window, each from the last frames of the one before."""
+"""Generates a video window by window, each from the last frames of the one before."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -27,17 +27,20 @@ from vacetune.wan.settings import ModelConfig, SamplingConfig
 
 @dataclass(frozen=True)
 class Appearance:
-    """What makes one video differ from another of the same control. Images are at the size that is generated."""
+    """The inputs that make one video differ from another of the same control: a look, resolved for one clip.
+
+    Images are H x W x 3 uint8 RGB, at the size that is generated.
+    """
 
     prompt: str
-    noise_key: tuple[int | str, ...]  # the seed, the look and the clip
+    noise_key: tuple[int | str, ...]  # the seed, the look's name and the clip's id
     references: Sequence[np.ndarray] = ()
     first_frame: np.ndarray | None = None
-    cameras: Sequence[Region] = (np.s_[:, :],)  # where each lies in the frame; each has an anchor of its own
+    cameras: Sequence[Region] = (np.s_[:, :],)  # each camera's part of the frame, which has its own anchor
 
 
 class Renderer:
-    """Turns the plates of consecutive windows into frames. It holds one window at a time."""
+    """A generator of frames from the plates of consecutive windows. It holds one window at a time."""
 
     def __init__(
         self,
@@ -49,7 +52,14 @@ class Renderer:
         settings: RenderConfig,
         control_is_from_target: bool = False,
     ) -> None:
-        """`denoiser_of` must give the same weights each time, because what they make of a prompt is kept."""
+        """Keeps the parts of the model, and sets up the caches of prompts and of blank latents.
+
+        Args:
+            denoiser_of: Gives the denoiser for an expert's config. It must give the same weights each time, because the
+                denoiser's projections of a prompt are cached.
+            embedding_of: Gives the text encoder's embedding of a prompt.
+            control_is_from_target: Whether the control is drawn from the source's own pixels, as edges are.
+        """
         self.model, self.denoiser_of, self.vae = model, denoiser_of, vae
         self.sampling, self.settings, self._control_is_from_target = sampling, settings, control_is_from_target
         # Two, for a prompt and the negative one: each holds up to 0.5 GB on the device.
@@ -63,7 +73,7 @@ class Renderer:
         controls: TensorStore | None = None,
         on_pass: Callable[[str], None] = lambda note: None,
     ) -> Iterator[Window]:
-        """The finished frames of each window, made on the caller's thread. The arguments are as for `decoded`."""
+        """Yields the finished frames of each window, made on the caller's thread. Arguments are as for `decoded`."""
         return (window.finished() for window in self.decoded(plates, appearance, controls, on_pass))
 
     def decoded(
@@ -73,10 +83,12 @@ class Renderer:
         controls: TensorStore | None = None,
         on_pass: Callable[[str], None] = lambda note: None,
     ) -> Iterator[DecodedWindow]:
-        """The device's work for each window of one video.
+        """Encodes, denoises and decodes each window of one video, and yields it before its frame steps are applied.
 
-        `plates` overlap as the settings say. `controls` keeps their latents for other looks of the same footage.
-        `on_pass` is called after each pass of the denoiser.
+        Args:
+            plates: The plates of each window in order, which overlap by `render.overlap` frames.
+            controls: A cache of the control's latents, for other looks of the same footage.
+            on_pass: Called with a progress note after each pass of the denoiser.
         """
         prompts, references = self.prompts(appearance.prompt), self.vae.encode_references(appearance.references)
         given = None if appearance.first_frame is None else appearance.first_frame[None]
@@ -98,14 +110,23 @@ class Renderer:
             yield window
 
     def prompts(self, prompt: str) -> Prompts:
+        """Returns the embeddings of `prompt` and of the negative prompt, each with its cache for the denoiser."""
         (text, text_cache), (negative, negative_cache) = self._text(prompt), self._text(self.sampling.negative_prompt)
         return Prompts(text, negative, (text_cache, negative_cache))
 
     def _guides(self, plates: Plates) -> np.ndarray:
-        """Edges say too little of what has moved. Other controls never make a video depend on the source's pixels."""
+        """Returns the frames by which the anchor judges what has moved.
+
+        They are the source's frames if the control is drawn from them, because an edge map misses movement between its
+        lines. Otherwise they are the control, so that the video never depends on the source's pixels.
+        """
         return plates.target if self._control_is_from_target and plates.target is not None else plates.control
 
     def _encoded(self, plain: Plates, given: np.ndarray | None, number: int, controls: TensorStore | None) -> Parts:
+        """Returns the latents of window `number`: its control, its kept pixels and its inpainting mask.
+
+        `given` holds the frames that the window must start with, as N x H x W x 3 uint8, or is None.
+        """
         mask, kept = plain.vace_mask, plain.control
         if given is not None:
             # As `with_given_frames`, but with no copy of the control, for which the device would wait.
@@ -120,10 +141,11 @@ class Renderer:
         return control | self.vae.encode_kept(kept, mask)
 
     def _generated(self, condition: Condition, on_pass: Callable[[str], None]) -> np.ndarray:
+        """Denoises and decodes one window, and returns its T x H x W x 3 uint8 frames."""
         device = self.vae.storage.device
         (latents,) = generate(self.model, self.denoiser_of, [condition], self.sampling, device, on_pass)
         raise_if_stopped()
-        torch.cuda.empty_cache()  # the denoiser's cached blocks are of no use to the VAE
+        torch.cuda.empty_cache()  # the VAE can't reuse the memory blocks that the denoiser left in the allocator
         return self.vae.decode(latents)
 
 

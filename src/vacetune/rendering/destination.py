@@ -1,4 +1,4 @@
-"""Where a render's videos go."""
+"""The interface through which a render writes its videos, and its implementation for plain `.mp4` files."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -16,40 +16,40 @@ Writer = AbstractContextManager[Callable[[np.ndarray], None]]
 
 
 class Destination(Protocol):
-    """A form of output, with a folder for each look."""
+    """An output format of a render, which writes a folder for each look."""
 
     def identity(self) -> dict[str, Any]:
-        """What must be the same when the job goes on."""
+        """Returns the fields of `RenderRecord` that describe the output, which must match when a job resumes."""
         ...
 
     def within(self, root: Path) -> "Destination":
-        """The same form of output in another folder."""
+        """Returns a destination of the same format in the folder `root`."""
         ...
 
     def intact(self, rows: Sequence[ManifestRow]) -> list[ManifestRow]:
-        """Those of the manifest's rows whose videos are still there and whole."""
+        """Returns those of the manifest's rows whose videos still exist and are complete."""
         ...
 
     def writer(self, look: str, output: Output) -> Writer:
-        """Takes the frames at the source's size."""
+        """Returns a context manager whose value writes one H x W x 3 uint8 frame, at the source's size."""
         ...
 
     def described(self, look: str, output: Output) -> dict[str, Any]:
-        """The `path` and `bytes` of a video that was just written, and anything else that its row is to say."""
+        """Returns manifest fields for a video that was just written: `path`, `bytes` and any of the format's own."""
         ...
 
     def measure(self, look: str, output: Output) -> None:
-        """Do what `finish` will need of a finished video now, while the device is busy."""
+        """Computes what `finish` will need from a finished video, ahead of time and while the device is busy."""
         ...
 
     def finish(self, look: str) -> None:
-        """Called on one rank, when all the look's videos are written."""
+        """Completes a look's folder. One rank calls it, once all the look's videos are written."""
         ...
 
 
 @dataclass(frozen=True)
 class VideoFiles:
-    """An `.mp4` for each clip or camera."""
+    """A destination that writes an `.mp4` for each clip or camera, as `<root>/<look>/<id>.mp4`."""
 
     root: Path
 
@@ -70,11 +70,12 @@ class VideoFiles:
         return {"path": path, "bytes": (self.root / path).stat().st_size}
 
     def measure(self, look: str, output: Output) -> None:
-        """Nothing more is needed of a plain video."""
+        """Does nothing, because `finish` needs no measurements."""
 
     def finish(self, look: str) -> None:
-        """Each video stands by itself."""
+        """Does nothing, because each video is complete once it is written."""
 
 
 def has_size(path: Path, size: int) -> bool:
+    """Returns whether `path` is a file of exactly `size` bytes."""
     return path.is_file() and path.stat().st_size == size

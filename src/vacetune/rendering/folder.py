@@ -19,38 +19,40 @@ _MAX_SETTINGS_BYTES = 2**26
 
 
 class ManifestRow(BaseModel):
-    """One finished video."""
+    """One line of `manifest.jsonl`, which describes a finished video."""
 
     clip: str
     look: str
-    path: str  # under the folder
+    path: str  # relative to the render's folder
     frames: int
     prompt: str
     seed: int
     passes: int  # of the denoiser, for the whole video
     source_digest: str
     bytes: int
-    # For each window, as in `Continuity`.
+    # One score for each window, in grey levels. `Continuity` defines them.
     seam: list[float | None]
     motion: list[float | None]
     drift: list[float]
     camera: str | None = None
-    # In a LeRobot dataset.
+    # Only for LeRobot output: the episode's index in the new dataset, and in the source.
     episode_index: int | None = None
     source_episode_index: int | None = None
 
     @property
     def key(self) -> tuple[str, str, str]:
+        """The clip, look and camera, which identify the video within a render."""
         return self.clip, self.look, self.camera or ""
 
     @property
     def worst_seam(self) -> float:
-        """By how much a seam's change exceeds the video's usual change between frames."""
+        """The grey levels by which the largest change at a seam exceeds the mean change between frames, or 0."""
         motions = [each for each in self.motion if each is not None]
         return max(0.0, max(filter(None, self.seam), default=0) - sum(motions) / max(1, len(motions)))
 
     @property
     def badness(self) -> float:
+        """The worst seam plus the largest drift, in grey levels. The render's page sorts videos by it."""
         return self.worst_seam + max(self.drift)
 
 
@@ -64,14 +66,14 @@ class RenderRecord(BaseModel):
     plugins: dict[str, str]
     looks: dict[str, str]  # `Look.digest`, by name
     format: str
-    # Of a LeRobot dataset.
+    # Only for LeRobot output: the episodes' count and digest, and the rendered cameras.
     episodes: str | None = None
     cameras: list[str] | None = None
 
 
 @dataclass(frozen=True)
 class RenderFolder:
-    """The paths in a render's `out` folder, and its two records. The folder need not exist yet."""
+    """The paths in a render's `out` folder, with access to its record and manifest. The folder need not exist yet."""
 
     path: Path
 
@@ -96,14 +98,14 @@ class RenderFolder:
         return self.path / ".scratch"
 
     def require_ours(self) -> None:
-        """Refuse a folder whose files a render could overwrite."""
+        """Raises a UserError if the path holds files that are not a render's, which a render could overwrite."""
         if self.path.is_file() or (
             self.path.is_dir() and visible_entries(self.path) and not self.settings_file.exists()
         ):
             raise UserError(f"out={self.path} holds files that are not a render's. Choose a new or empty folder.")
 
     def read_record(self) -> RenderRecord | None:
-        """From a `render.json` of any released version, or None if there is no such file."""
+        """Returns the record in `render.json`, migrated from any released version, or None if there is no file."""
         if not self.settings_file.exists():
             return None
         stored = read_json(self.settings_file, _MAX_SETTINGS_BYTES)
@@ -116,7 +118,7 @@ class RenderFolder:
         write_json(self.settings_file, record.model_dump())
 
     def rows(self) -> list[ManifestRow]:
-        """The manifest's rows in today's form. Of two rows for one video, the later counts."""
+        """Returns the manifest's rows, migrated to the current format. Of two rows for one video, the later counts."""
         record, rows = self.read_record(), {}
         for line in self.manifest_file.read_bytes().splitlines() if self.manifest_file.exists() else ():
             with suppress(ValueError, KeyError, TypeError):  # a kill or a full disk can cut the last line short
@@ -127,6 +129,7 @@ class RenderFolder:
         return list(rows.values())
 
     def append(self, row: ManifestRow) -> None:
+        """Adds a row to the manifest, and flushes it to the disk. Any rank may call it."""
         # Appends from several machines overwrite one another on NFS, unless they take turns.
         with FileLock(self.path / ".manifest.lock"):
             with self.manifest_file.open("a") as file:
@@ -134,11 +137,11 @@ class RenderFolder:
             flush(self.manifest_file)
 
     def rewrite(self, rows: Iterable[ManifestRow]) -> None:
-        """In an order that doesn't depend on the ranks or on restarts."""
+        """Replaces the manifest with `rows`, sorted so that their order doesn't depend on ranks or restarts."""
         write_text(self.manifest_file, "".join(map(_line, sorted(rows, key=lambda row: row.key))))
 
     def remove_unfinished(self) -> None:
-        """Remove the scratch folder, and what a kill left of the videos that were being written."""
+        """Removes the scratch folder, and the partial videos that a killed job left."""
         shutil.rmtree(self.scratch_dir, ignore_errors=True)
         for path in self.path.rglob(".partial-*"):
             if path.is_file():

@@ -1,4 +1,4 @@
-"""One whole clip as a render sees it: its windows, their size, and what a look makes of it."""
+"""Describes a full-length clip for a render: its windows, their size, its output files and its inputs in each look."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,17 +22,17 @@ from vacetune.wan.settings import SamplingConfig
 
 
 class Output(NamedTuple):
-    """One video file's part of the generated frames."""
+    """One video file to write, and the region of the generated frames that goes into it."""
 
     id: str
     clip: Clip  # gives its size, rate and camera
-    times: tuple[float, ...] | None
+    times: tuple[float, ...] | None  # each frame's time in seconds, or None if they are evenly spaced
     region: Region
 
 
 @dataclass(frozen=True)
 class Footage:
-    """It holds no pixels."""
+    """A full-length clip to render, with its division into windows. Pixels are read only when they are asked for."""
 
     dataset: PlateDataset
     whole: WholeClip
@@ -40,7 +40,7 @@ class Footage:
 
     @cached_property
     def size(self) -> Size:
-        """At which it is generated."""
+        """The frame size at which the clip is generated: near the trained area, at the source's aspect."""
         clip = self.whole.first
         trained = self.dataset.size.for_training(clip.size)
         if not (count := len(clip.tiles)):
@@ -49,7 +49,7 @@ class Footage:
 
     @cached_property
     def outputs(self) -> list[Output]:
-        """The one video that it becomes, or one for each camera of a grid."""
+        """The video files that the clip becomes: one, or one for each camera of a grid."""
         whole, tiles = self.whole, self.whole.first.tiles
         if not tiles:
             return [Output(whole.id, whole.first, whole.times, np.s_[:, :])]
@@ -58,21 +58,26 @@ class Footage:
 
     @property
     def window_length(self) -> int:
+        """The number of frames in a window, which is 1 for a still image."""
         assert self.dataset.frames.count is not None
         return self.dataset.frames.count if self.whole.frames > 1 else 1
 
     @cached_property
     def spans(self) -> list[range]:
+        """The range of the clip's frames that each window covers."""
         return window_spans(self.whole.frames, self.window_length, self.settings.overlap_within(self.window_length))
 
     def shape_in(self, look: Look) -> Shape:
+        """Returns the frame count, size and number of references of a window in that look."""
         own = self._opening.shape.references
         return Shape(self.window_length, self.size, sum(own if each == "source" else 1 for each in look.references))
 
     def plates(self) -> Iterator[Plates]:
+        """Yields the plates of each window, decoding the clip as they are asked for."""
         return read_windows(self.dataset, self.whole, self.size, self.spans, self.window_length)
 
     def appearance(self, look: Look, sampling: SamplingConfig) -> Appearance:
+        """Returns the look resolved for this clip: its prompt, noise key and images at the generated size."""
         return Appearance(
             look.prompt_for(self.whole.first.caption, sampling.prompt),
             (sampling.seed if look.seed is None else look.seed, look.name, self.whole.id),
@@ -83,6 +88,7 @@ class Footage:
 
     @cached_property
     def _opening(self) -> Recipe:
+        """The recipe of the first window, from which a look's `source` references and first frame are read."""
         clip, frames = self.whole.pieces[0]
         indices = tuple(frames[: self.window_length])
         stand_in = self.dataset.source_of(clip).stand_in_frame(clip, indices, None)
@@ -107,4 +113,5 @@ class Video(NamedTuple):
 
     @property
     def key(self) -> tuple[str, str]:
+        """The clip's id and the look's name."""
         return self.footage.whole.id, self.look.name

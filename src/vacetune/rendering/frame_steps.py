@@ -1,4 +1,4 @@
-"""What happens to a window's frames on the host, once the model has made them."""
+"""The frame steps: colour corrections that are applied to a window's frames on the host, after decoding."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,13 +10,13 @@ from vacetune.data.grid import Region
 from vacetune.data.types import Plates
 from vacetune.rendering.drift import ColourAnchor, ColourMatch
 
-# Changes one H x W x 3 frame in place, given its place in the window. It keeps no state, so frames may come in any
+# Changes one H x W x 3 frame in place, given its index in the window. It keeps no state, so frames may come in any
 # order and on any thread.
 FrameStep = Callable[[np.ndarray, int], None]
 
 
 class Window(NamedTuple):
-    """The frames that one window adds to its video, and the source's own if it has any."""
+    """The frames that one window adds to its video, and the source's if it has any. Both are T x H x W x 3 uint8."""
 
     frames: np.ndarray
     target: np.ndarray | None
@@ -24,48 +24,54 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class DecodedWindow:
-    """A window as the VAE gave it, with the steps that finish its frames.
+    """A window as the VAE decoded it, with the steps that finish its frames.
 
-    The next window needs only the last few, so the device's thread finishes those and leaves the rest to another.
+    The next window needs only the last few frames, so the device's thread finishes those and leaves the rest to the
+    writer's thread.
     """
 
-    decoded: np.ndarray  # T x H x W x 3, without padding
+    decoded: np.ndarray  # T x H x W x 3 uint8, without padding
     plates: Plates
     inherited: Sequence[np.ndarray]  # its first frames, as the window before wrote them
     steps: Sequence[FrameStep]
 
     def last_frames(self, count: int) -> np.ndarray:
+        """Returns the last `count` frames, finished, which the next window starts with."""
         return self._finished(range(len(self.decoded))[-count:])
 
     def finished(self) -> Window:
+        """Returns the finished frames that this window adds to the video, without the inherited ones."""
         new, target = range(len(self.inherited), len(self.decoded)), self.plates.target
         return Window(self._finished(new), None if target is None else target[new.start : new.stop])
 
-    def _finished(self, places: range) -> np.ndarray:
-        frames = self.decoded[places.start : places.stop].copy()
-        for frame, place in zip(frames, places, strict=True):
-            if place < len(self.inherited):
-                frame[:] = self.inherited[place]
+    def _finished(self, indices: range) -> np.ndarray:
+        frames = self.decoded[indices.start : indices.stop].copy()
+        for frame, index in zip(frames, indices, strict=True):
+            if index < len(self.inherited):
+                frame[:] = self.inherited[index]
             else:
                 for step in self.steps:
-                    step(frame, place)
+                    step(frame, index)
         return frames
 
 
 def colour_matching(decoded: np.ndarray, given: np.ndarray, camera: Region) -> FrameStep:
-    """The step that matches one camera's colours to the frames that its window was given."""
+    """Returns the step that matches one camera's colours to `given`, the frames that its window started with."""
     match = ColourMatch(decoded[: len(given), *camera], given[:, *camera])
 
-    def step(frame: np.ndarray, place: int) -> None:
+    def step(frame: np.ndarray, index: int) -> None:
         frame[camera] = match.matched(frame[camera])
 
     return step
 
 
 def anchoring(anchor: ColourAnchor, guides: np.ndarray, camera: Region) -> FrameStep:
-    """The step that holds one camera's still places at their first colours. `guides` are of the whole window."""
+    """Returns the step that holds one camera's still regions at their anchored colours.
 
-    def step(frame: np.ndarray, place: int) -> None:
-        frame[camera] = anchor.pulled(frame[camera], guides[place][camera])
+    `guides` is T x H x W x 3, with a guide for each frame of the window and all its cameras.
+    """
+
+    def step(frame: np.ndarray, index: int) -> None:
+        frame[camera] = anchor.pulled(frame[camera], guides[index][camera])
 
     return step

@@ -1,4 +1,4 @@
-"""A LeRobot dataset for each look. It is built in a hidden folder, and gets its name only when it is complete."""
+"""Writes a render as a LeRobot dataset for each look."""
 
 import shutil
 from collections.abc import Sequence
@@ -22,13 +22,18 @@ from vacetune.rendering.footage import Output
 from vacetune.storage.files import digest, flush
 from vacetune.storage.memo import Memo
 
-# A key frame in every two, as in lerobot's own videos, of which a policy's loader reads single frames.
+# Every second frame is a key frame, as in lerobot's own videos, because a policy's loader seeks to single frames.
 _FOR_SEEKING = Encoding(H264.encoder, {**H264.options, "g": "2", "bf": "0"})
 
 
 @dataclass(frozen=True)
 class LeRobotDatasets:
-    """Videos are written at their final places within the hidden folder. Images wait as lossless videos beside it."""
+    """A destination that writes a LeRobot dataset for each look.
+
+    A dataset is built in `.unfinished/<look>`, with its videos at their final relative paths, and is moved to `<look>`
+    only when it is complete. A camera that the dataset stores as images is first written as lossless videos in
+    `.unfinished/.images-<look>`, whose frames `finish` embeds in the data files.
+    """
 
     root: Path
     selection: Selection
@@ -42,11 +47,14 @@ class LeRobotDatasets:
         return LeRobotDatasets(root, self.selection)
 
     def intact(self, rows: Sequence[ManifestRow]) -> list[ManifestRow]:
-        """A finished dataset that has lost a video is incomplete, so it goes back into hiding."""
+        """Returns the rows whose videos still exist and are complete.
+
+        A finished dataset that has lost a video is first moved back into `.unfinished`, to be completed again.
+        """
         for look in {row.look for row in rows}:
             own = [row for row in rows if row.look == look]
-            is_whole = len(own) == len(self.selection.episodes) * len(self.selection.rendered)
-            if (self.root / look).exists() and not (is_whole and all(map(self._is_in_its_dataset, own))):
+            is_complete = len(own) == len(self.selection.episodes) * len(self.selection.rendered)
+            if (self.root / look).exists() and not (is_complete and all(map(self._is_in_its_dataset, own))):
                 self._unfinished(look).parent.mkdir(exist_ok=True)
                 (self.root / look).rename(self._unfinished(look))
         return [
@@ -77,6 +85,7 @@ class LeRobotDatasets:
         self._histogram(look, self.selection.number_of(output.clip.episode), str(output.clip.camera))
 
     def finish(self, look: str) -> None:
+        """Writes the rest of the look's dataset, moves it to its final path and removes its temporary files."""
         if not (self.root / look).exists():
             write_dataset(
                 self.selection, self._unfinished(look), partial(self._file, look), partial(self._histogram, look)
@@ -89,6 +98,7 @@ class LeRobotDatasets:
         say(f"Dataset: {self.root / look}")
 
     def _histogram(self, look: str, number: int, camera: str) -> np.ndarray:
+        """Returns a rendered video's 3 x 256 pixel counts, which are cached on the disk for `finish`."""
         video = self._file(look, number, camera)
         memo = Memo(self._unfinished(f".images-{look}"))
         return np.array(memo.recall("histogram", [video], lambda: histogram_of(all_frames(video)).tolist()))
@@ -97,10 +107,12 @@ class LeRobotDatasets:
         return self.root / ".unfinished" / name
 
     def _file(self, look: str, number: int, camera: str) -> Path:
+        """Returns where an episode's video of one camera is while its dataset is unfinished."""
         if self.selection.is_images(camera):
             return self._unfinished(f".images-{look}") / f"{number}-{self.selection.rendered.index(camera)}.mkv"
         return self._unfinished(look) / self.selection.picture_path(number, camera)
 
     def _is_in_its_dataset(self, row: ManifestRow) -> bool:
+        """Returns whether a finished dataset has the row's file. A video must also have the recorded size."""
         path = self.root / row.path
         return path.exists() if self.selection.is_images(row.camera or "") else has_size(path, row.bytes)

@@ -16,17 +16,18 @@ from vacetune.errors import Faults, UserError
 from vacetune.storage.files import digest, file_digest
 from vacetune.storage.yaml_files import as_list, read_yaml, with_plain_keys
 
-Picture = Path | Literal["source"]
+Picture = Path | Literal["source"]  # an image file, or the clip's own reference or first frame
 
+# The fields that `Look.digest` treats in a fixed way. Any other counts only where it is set.
 _FIRST_FIELDS = ("name", "prompt", "references", "first_frame", "seed")
-# A name becomes a folder, beside these files.
+# A look's name becomes a folder, so it must be a safe file name that none of the render's own files has.
 _NAME = re.compile(r"[^\W_][\w .+-]{0,99}")
 _TAKEN_NAMES = ("manifest.jsonl", "render.json", "report.html")
 
 
 @dataclass(frozen=True)
 class Look:
-    """One appearance, for any clip."""
+    """One appearance in which any clip can be rendered: a prompt, references, a first frame and a seed."""
 
     name: str
     prompt: str | None = None  # `{caption}` stands for the clip's own, which is also the default
@@ -35,13 +36,17 @@ class Look:
     seed: int | None = None  # `sampling.seed` by default
 
     def prompt_for(self, caption: str, by_default: str | None) -> str:
+        """Returns the prompt for a clip: the look's, or else `by_default`, or else the clip's `caption`.
+
+        `{caption}` within a prompt is replaced by the caption.
+        """
         prompt = next(each for each in (self.prompt, by_default, "{caption}") if each is not None)
         return re.sub(r"\{\s*caption\s*\}", lambda _: caption, prompt, flags=re.IGNORECASE).strip()
 
     def digest(self) -> str:
-        """A digest of all that decides the look's videos, with each image's bytes in place of its path.
+        """Returns a digest of all that decides the look's videos, with each image's bytes in place of its path.
 
-        A field that the first release lacked counts only where it is set, so that stored looks keep their digests.
+        A field outside `_FIRST_FIELDS` counts only where it is set, so that adding one leaves stored digests valid.
         """
         later = {
             field.name: _by_content(value)
@@ -53,6 +58,7 @@ class Look:
 
 
 def _by_content(value: Any) -> Any:
+    """Returns `value` with each path replaced by its file's digest, and each tuple by a list."""
     if isinstance(value, tuple):
         return list(map(_by_content, value))
     return file_digest(value) if isinstance(value, Path) else value
@@ -62,7 +68,10 @@ DEFAULT_LOOK = Look("default", references=("source",))
 
 
 def read_looks(path: Path) -> list[Look]:
-    """The error has a line for each fault of the file, or of an image that it names."""
+    """Returns the looks in a YAML file.
+
+    Raises a UserError with a line for each fault of the file, or of an image that it names.
+    """
     entries = with_plain_keys(read_yaml(path))
     entries = entries["looks"] if isinstance(entries, dict) and entries.keys() == {"looks"} else entries
     entries = [entries] if isinstance(entries, dict) and "name" in entries else entries
@@ -81,7 +90,7 @@ def read_looks(path: Path) -> list[Look]:
 
 
 class _Entry(BaseModel):
-    """One look as its file gives it. Each error's text continues a sentence that starts with the look's place."""
+    """One look as its file gives it. Each error's text continues a sentence that starts with the look's location."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -113,6 +122,7 @@ _WRONG_VALUES = {
 
 
 def _look(place: str, typed: Any, finder: PathFinder) -> Look:
+    """Returns the look for one entry of the file. `place` names the entry in errors."""
     if not isinstance(typed, dict):
         raise UserError(f"{place} has no keys. Write it as `- name: {typed}`.")
     try:
@@ -125,6 +135,7 @@ def _look(place: str, typed: Any, finder: PathFinder) -> Look:
 
 
 def _explained(error: Any) -> str:
+    """Returns one of pydantic's errors as the rest of a sentence that starts with the look's location."""
     key, keys = error["loc"][0], list(_Entry.model_fields)
     if error["type"] == "extra_forbidden":
         meant = get_close_matches(key, keys, 1)
@@ -134,6 +145,7 @@ def _explained(error: Any) -> str:
 
 
 def _picture(place: str, name: str, finder: PathFinder) -> Picture:
+    """Returns "source", or the path of the named image once it has been read without error."""
     if "\0" in name:
         raise UserError(f"{place} {_WRONG_VALUES['reference'].format(name)}")
     if name.strip().lower() == "source":

@@ -1,4 +1,4 @@
-"""The page that shows a render's worst videos beside their source and control."""
+"""Writes the HTML page that shows a render's worst videos beside their source and control."""
 
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,11 @@ MAX_CLIPS, MAX_LOOKS, MAX_COLUMNS, MAX_SUMMARISED_LOOKS, MAX_PROMPT = 24, 6, 16,
 
 
 def write_page(folder: RenderFolder, rows: Sequence[ManifestRow], footage: Mapping[str, Footage]) -> Path:
-    """Write `report.html`, and return its path. `footage` is that of this start, by clip id."""
+    """Writes `report.html`, removes previews that no row needs, and returns the page's path.
+
+    `footage` holds the current job's clips by id, from which missing previews are made. `rows` may also name clips that
+    an earlier job rendered into the folder.
+    """
     by_clip, by_look = defaultdict(list), defaultdict(list)
     for row in sorted(rows, key=lambda row: (-row.badness, row.key)):
         by_clip[row.clip].append(row)
@@ -47,17 +51,18 @@ def write_page(folder: RenderFolder, rows: Sequence[ManifestRow], footage: Mappi
 
 
 def _summary(look: str, rows: Sequence[ManifestRow]) -> dict[str, Any]:
+    """Returns a look's line of the summary table. `rows` are its videos, worst first."""
     seams, drifts = [row.worst_seam for row in rows], [max(row.drift) for row in rows]
     return {"name": look, "videos": len(rows), "seam": np.mean(seams), "drift": np.mean(drifts), "worst": rows[0].clip}
 
 
 def _columns(windows: int) -> list[tuple[int, int]]:
-    """The first window of each column, and the one after its last."""
+    """Groups windows into the score table's columns, and returns each one's first window and exclusive end."""
     return [(part[0], part[-1] + 1) for part in np.array_split(range(windows), min(windows, MAX_COLUMNS))]
 
 
 def _previews(folder: RenderFolder, source_digest: str, footage: Footage | None) -> dict[str, str]:
-    """The paths of a clip's previews, by label. They are written now if the render has left none."""
+    """Returns the relative paths of a clip's previews, by label. Missing ones are first written from `footage`."""
     if footage and lacks_previews(folder, footage):
         deque(with_previews(folder, footage, footage.plates()), maxlen=0)
     files = preview_files(folder, source_digest)

@@ -1,4 +1,4 @@
-"""Rendering videos as a pipeline, so that the device doesn't wait for the host.
+"""Renders videos as a pipeline, so that the device doesn't wait for the host.
 
     reader thread  ->  this thread, on the device  ->  writer thread
     decode, draw       encode, denoise, decode         frame steps, scores, encode, manifest
@@ -40,7 +40,7 @@ class _ReadWindow(NamedTuple):
 
 @dataclass(frozen=True)
 class Pipeline:
-    """One rank's part of a render."""
+    """The reader, device and writer stages through which one rank renders its videos."""
 
     renderer: Renderer
     folder: RenderFolder
@@ -50,9 +50,10 @@ class Pipeline:
     writes: bool  # false for all ranks of a sequence group but the first, as they make the same frames
 
     def run(self, videos: Iterable[Video], on_pass: Callable[[str], None]) -> None:
-        """Render the videos, which the reader's thread takes one by one. Any thread's error is raised here.
+        """Renders the videos, which the reader's thread takes one by one. Any thread's error is raised here.
 
-        After an error or a stop, each video whose windows were all generated is finished, and no other is left.
+        After an error or a stop, each video whose windows were all generated is finished, and any other is removed.
+        `on_pass` is called after each pass of the denoiser, with a note that names the clip and the look.
         """
         with ExitStack() as stack:
             stack.callback(shutil.rmtree, self.scratch, ignore_errors=True)
@@ -69,6 +70,7 @@ class Pipeline:
                     writer.submit(partial(writing.add, first.video, first.appearance, window, passes))
 
     def _read(self, videos: Iterable[Video]) -> Generator[_ReadWindow, None, None]:
+        """Yields every window of every video in order. It runs on the reader's thread."""
         spool = Spool(self.scratch / "plates")
         for video in videos:
             footage = video.footage
@@ -80,6 +82,7 @@ class Pipeline:
             yield _ReadWindow(video, appearance, last)
 
     def _plates(self, footage: Footage, spool: Spool) -> Generator[Plates, None, None]:
+        """Yields a clip's plates, from the spool if it has them. Otherwise it decodes, spools and previews them."""
         if spool.clip_id == footage.whole.id:
             yield from spool.replayed(footage)
             return
@@ -93,7 +96,7 @@ class Pipeline:
     def _generated(
         self, read: Iterator[_ReadWindow], on_pass: Callable[[str], None]
     ) -> Iterator[tuple[_ReadWindow, DecodedWindow, int]]:
-        """Each window, after the first read window of its video and before the count of that video's passes."""
+        """Yields, for each window: its video's first `_ReadWindow`, the window decoded, and the passes so far."""
         store, stored_clip, passes = TensorStore(self.scratch / "controls"), None, 0
 
         def count(video: Video, _: str) -> None:
@@ -113,18 +116,19 @@ class Pipeline:
 
 
 class _Writing:
-    """The video that the writer's thread has open."""
+    """The state of the writer's thread, which has one video open at a time."""
 
     def __init__(self, destination: Destination, folder: RenderFolder, measurer: WorkBehind) -> None:
         self._destination, self._folder, self._measurer = destination, folder, measurer
         self._sink: VideoSink | None = None
 
     def add(self, video: Video, appearance: Appearance, window: DecodedWindow, passes: int) -> None:
+        """Writes a window, first opening its video if it is a new one. A finished video is queued for measuring."""
         if self._sink is None or self._sink.video is not video:
             self._sink = VideoSink(video, appearance, self._destination, self._folder)
         self._sink.add(window, passes)
         if self._sink.is_finished:
-            # It takes as long as the video is, so on this thread it would hold up the next window.
+            # Measuring may decode the entire video, so on this thread it would hold up the next window.
             self._measurer.submit(partial(self._measure, video))
 
     def _measure(self, video: Video) -> None:

@@ -1,4 +1,4 @@
-"""Small copies of a clip's source and control for the render's page, because a browser may not play the originals."""
+"""Writes small copies of a clip's source and control for the render's page, as a browser may not play the originals."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -15,7 +15,7 @@ _QUICK = Encoding("libx264", {"crf": "23", "preset": "superfast"})
 
 
 def preview_files(folder: RenderFolder, source_digest: str) -> dict[str, Path]:
-    """Where the previews of the footage with that digest belong, by label."""
+    """Returns the paths for the previews of the footage with that digest, by label: `source` and `control`."""
     # Not `.mp4`, so that a search for the render's videos finds only those.
     return {label: folder.previews_dir / f"{source_digest[:20]}-{label}.m4v" for label in ("source", "control")}
 
@@ -25,7 +25,7 @@ def lacks_previews(folder: RenderFolder, footage: Footage) -> bool:
 
 
 def with_previews(folder: RenderFolder, footage: Footage, windows: Iterable[Plates]) -> Iterator[Plates]:
-    """Yield the footage's windows, and write its previews from them on the way."""
+    """Yields `windows` unchanged, and writes the footage's previews from them on the way."""
     clip, width = footage.whole.first, min(footage.size.width, _WIDTH)
     size = Size(max(2, round(width * clip.size.height / clip.size.width / 2) * 2), width)
     paths, written = preview_files(folder, footage.whole.digest), 0

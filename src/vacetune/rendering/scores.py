@@ -1,4 +1,4 @@
-"""How well a video holds together from window to window. All scores are in grey levels, and need no target."""
+"""Scores a video's continuity from window to window. All scores are in grey levels (0 to 255), and need no target."""
 
 from dataclasses import dataclass, field
 
@@ -8,16 +8,19 @@ import numpy as np
 
 @dataclass
 class Continuity:
-    """The scores of each window that has been added."""
+    """The continuity scores of one video. Each list has an entry for each window that has been added."""
 
-    seam: list[float | None] = field(default_factory=list)  # the mean change at its first frame; the first has none
-    motion: list[float | None] = field(default_factory=list)  # the same between its other frames
-    drift: list[float] = field(default_factory=list)  # how far its colours' means and spreads are from the first's
+    # The mean absolute change from the frame before the window to its first frame. None for the first window.
+    seam: list[float | None] = field(default_factory=list)
+    # The mean absolute change between the window's consecutive frames. None if it adds only one.
+    motion: list[float | None] = field(default_factory=list)
+    # The distance of a channel's mean from the first window's plus that of its deviation, averaged over channels.
+    drift: list[float] = field(default_factory=list)
     _last_frame: np.ndarray | None = None
     _first_moments: np.ndarray | None = None
 
     def add(self, frames: np.ndarray) -> None:
-        """Those that one window adds, as T x H x W x 3 uint8."""
+        """Scores the frames that one window adds to the video, given as T x H x W x 3 uint8."""
         moments = np.hstack(cv2.meanStdDev(np.ascontiguousarray(frames).reshape(-1, frames.shape[2], 3)))
         if self._first_moments is None:
             self._first_moments = moments
@@ -28,4 +31,5 @@ class Continuity:
 
 
 def _change(before: np.ndarray, after: np.ndarray) -> float:
+    """Returns the mean absolute difference of two uint8 arrays, with no wraparound."""
     return round(float((np.maximum(before, after) - np.minimum(before, after)).mean()), 2)

@@ -7,14 +7,17 @@ from vacetune.settings import Settings
 
 
 class RenderConfig(Settings):
-    """How each window of a long video goes on from the one before."""
+    """The settings for how each window of a long video continues from the one before."""
 
-    overlap: NonNegativeInt
-    anchor: bool
-    match_colour: bool
+    overlap: NonNegativeInt  # how many of a window's last frames the next one starts with
+    anchor: bool  # whether to apply `ColourAnchor`
+    match_colour: bool  # whether to apply `ColourMatch`
 
     def overlap_within(self, length: int) -> int:
-        """For windows of that many frames. Those of one frame can only be independent."""
+        """Returns the overlap for windows of `length` frames, which is 0 for windows of a single frame.
+
+        Raises a UserError if the overlap would leave a window no new frame.
+        """
         if self.overlap >= length > 1:
             raise UserError(
                 f"render.overlap={self.overlap} leaves nothing new in a window of {length} frames. "

@@ -1,4 +1,4 @@
-"""The last stage of the pipeline: one video's files, its scores and its rows in the manifest."""
+"""The last stage of the pipeline, which writes one video's files, its scores and its rows in the manifest."""
 
 from contextlib import ExitStack
 
@@ -12,7 +12,7 @@ from vacetune.rendering.windows import resized
 
 
 class VideoSink:
-    """Takes the windows of one video in order. Its files and its rows appear with the last of them."""
+    """A writer that takes the windows of one video in order. Its files and manifest rows appear after the last."""
 
     def __init__(self, video: Video, appearance: Appearance, destination: Destination, folder: RenderFolder) -> None:
         self._files = ExitStack()
@@ -27,7 +27,7 @@ class VideoSink:
         return not self._windows_left
 
     def add(self, window: DecodedWindow, passes: int) -> None:
-        """Finish and write a window's frames. `passes` are those of the denoiser for this video so far."""
+        """Finishes, scores and writes a window's frames. `passes` counts the denoiser's for this video so far."""
         frames = window.finished().frames
         for output, scores, write in zip(self.video.footage.outputs, self._scores, self._writers, strict=True):
             scores.add(own := frames[:, *output.region])
@@ -39,10 +39,11 @@ class VideoSink:
             self._record(passes)
 
     def discard(self) -> None:
-        """Remove what has been written of the video, unless it is finished."""
+        """Removes what has been written of the video, unless it is finished."""
         self._files.__exit__(GeneratorExit, GeneratorExit(), None)
 
     def _record(self, passes: int) -> None:
+        """Appends a manifest row for each of the video's files."""
         footage, look = self.video
         for output, scores in zip(footage.outputs, self._scores, strict=True):
             row = ManifestRow(

@@ -1,4 +1,4 @@
-"""Cutting footage into the windows that the model makes, at the size that it makes them."""
+"""Cuts footage into the windows that the model generates, at the size at which it generates them."""
 
 import itertools
 import math
@@ -16,12 +16,12 @@ from vacetune.data.whole_clips import WholeClip
 
 
 def window_spans(frames: int, length: int, overlap: int) -> list[range]:
-    """The frames of each window. The last may be short."""
+    """Returns the frame range of each window of a clip of `frames` frames. The last may be shorter than `length`."""
     return [range(start, min(frames, start + length)) for start in range(0, max(1, frames - overlap), length - overlap)]
 
 
 def generation_size(source: Size, trained: Size) -> Size:
-    """The size, in multiples of 16, that is nearest to the source's aspect and to the trained area."""
+    """Returns the size, in multiples of 16, that is nearest to the source's aspect and to the trained area."""
     scale = math.sqrt(math.prod(trained) / math.prod(source))
 
     def distance(size: Size) -> float:
@@ -33,6 +33,7 @@ def generation_size(source: Size, trained: Size) -> Size:
 
 
 def resized(frame: np.ndarray, size: Size) -> np.ndarray:
+    """Returns the frame at `size`, by area averaging if it shrinks and by cubic interpolation otherwise."""
     if frame.shape[:2] == size:
         return frame
     shrinks = math.prod(size) < math.prod(frame.shape[:2])
@@ -40,7 +41,7 @@ def resized(frame: np.ndarray, size: Size) -> np.ndarray:
 
 
 def fitted(image: np.ndarray, source: Size, size: Size) -> np.ndarray:
-    """An image of any size as a frame of the source: cropped to its aspect, and then at the generated `size`."""
+    """Returns an image of any size as a generated frame: cropped to the aspect of `source`, and resized to `size`."""
     return View.whole(size).apply(
         "target", View.covering(Size(*image.shape[:2]), source, source).apply("target", image)
     )
@@ -49,7 +50,10 @@ def fitted(image: np.ndarray, source: Size, size: Size) -> np.ndarray:
 def read_windows(
     dataset: PlateDataset, whole: WholeClip, size: Size, spans: Sequence[range], length: int
 ) -> Iterator[Plates]:
-    """The plates of each window, with the whole field of view. The footage is decoded once, as they are asked for."""
+    """Yields the uncropped plates of each window, decoding the footage as they are asked for.
+
+    After the last window, it raises a UserError if a file has changed since it was scanned.
+    """
     if dataset.control.starts_anew:
         for span in spans:
             yield from in_windows(frames_of(dataset, whole.cut(span), size), [range(len(span))], length)
@@ -60,7 +64,10 @@ def read_windows(
 
 
 def in_windows(frames: Iterable[Layers], spans: Sequence[range], length: int) -> Iterator[Plates]:
-    """A short window is filled to `length` with its last frame, as in training."""
+    """Groups consecutive frames into the plates of each of `spans`, which may overlap.
+
+    A short window is padded to `length` with its last frame, as in training.
+    """
     frames, read = iter(frames), 0
     recent: deque[Layers] = deque(maxlen=length)
     for span in spans:
@@ -70,7 +77,7 @@ def in_windows(frames: Iterable[Layers], spans: Sequence[range], length: int) ->
 
 
 def frames_of(dataset: PlateDataset, whole: WholeClip, size: Size) -> Iterator[Layers]:
-    """Each frame as `PlateDataset.draw` gives it, with the whole field of view."""
+    """Yields the layers of each of the clip's frames as `PlateDataset.draw` gives them, uncropped and at `size`."""
     for clip, frames in whole.pieces:
         yield from dataset.stream(
             Recipe(clip, tuple(frames), len(frames), View.whole(size), clip.caption, whole_tiles=True)
