@@ -1,4 +1,4 @@
-"""Filling the cache, on its own or at the start of training."""
+"""Fills the cache of encoded clips and captions, for `vacetune cache` or at the start of training."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from vacetune.workflows.common.pretrained import Pretrained, explain_out_of_memo
 
 
 def fill_cache(config: RunConfig, output_dir: Path) -> None:
-    """Encode all that a run of this config will need, so that it need not load the encoders."""
+    """Encodes all that a run of this config will need, so that it need not load the encoders. Every rank calls it."""
     if not config.cache.enabled:
         raise UserError("cache.enabled is false, so there is nothing to fill. Remove that override.")
     ModelFolder.on_disk(config.model)
@@ -26,7 +26,10 @@ def fill_cache(config: RunConfig, output_dir: Path) -> None:
 
 
 def fill_for_training(pretrained: Pretrained, inputs: Inputs, after_step: int) -> None:
-    """Encode just what the remaining steps and validation will ask for."""
+    """Encodes what validation and the steps after `after_step` will ask for. Every rank must call it.
+
+    With the cache disabled, only the captions are encoded.
+    """
     config, cases = inputs.config, inputs.validation_cases
     if config.cache.enabled:
         recipes = inputs.recipes_after(after_step)

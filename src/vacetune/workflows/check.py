@@ -1,4 +1,4 @@
-"""Decoding a whole dataset, to list its faults and show what the model will see."""
+"""`vacetune check`, which decodes every clip of a dataset to list its faults and show what the model will see."""
 
 import base64
 import math
@@ -33,22 +33,22 @@ MAX_SHEETS = 100
 
 
 class ClipUse(NamedTuple):
-    """What training will make of one clip."""
+    """A summary of how training will use one clip."""
 
     id: str
     held_out: bool
     frames: int
-    cropped: float  # the share of each frame's area that the crop leaves out, before augmentation
-    covered: float  # the share of its frames that any step, or validation, ever uses
+    cropped: float  # the fraction of each frame's area that the crop leaves out, before augmentation
+    covered: float  # the fraction of its frames that any step, or validation, ever uses
 
 
 @dataclass
 class Review:
-    """What `check` finds in the clips that have no fault."""
+    """The warnings, statistics and contact sheets that `check` gathers from the clips that have no fault."""
 
     notices: list[Notice] = field(default_factory=list)
     uses: list[ClipUse] = field(default_factory=list)
-    buckets: list[tuple[object, int, int]] = field(default_factory=list)
+    buckets: list[tuple[object, int, int]] = field(default_factory=list)  # shape, training clips, held-out clips
     sheets: list[dict[str, str]] = field(default_factory=list)
     tasks: Counter[str] = field(default_factory=Counter)  # how many of the training variants have each
     task_sheets: list[dict[str, str]] = field(default_factory=list)
@@ -56,7 +56,7 @@ class Review:
 
 
 def check(config: RunConfig, output_dir: Path) -> list[str]:
-    """Print the findings, write `report.html` into `output_dir`, and return the faults. It needs no model."""
+    """Prints the findings, writes `report.html` into `output_dir`, and returns the faults. It loads no model."""
     scan = scan_dataset(config.source_under(None), config, Ranks(), refresh=True)
     clips = [clip for result in scan.results for clip in result.clips]
     faults = list(dict.fromkeys(fault for result in scan.results for fault in result.faults))
@@ -71,8 +71,8 @@ def check(config: RunConfig, output_dir: Path) -> list[str]:
         console.table(["bucket", "training clips", "held-out clips"], review.buckets)
         console.say("\n".join(_described(review.uses)))
     if review.tasks:
-        shares = (f"{name} {count / review.tasks.total():.0%}" for name, count in review.tasks.most_common())
-        console.say(f"Tasks of the training variants: {', '.join(shares)}")
+        fractions = (f"{name} {count / review.tasks.total():.0%}" for name, count in review.tasks.most_common())
+        console.say(f"Tasks of the training variants: {', '.join(fractions)}")
     size = f"{review.cache_bytes / 1e9:.1f} GB" if review.cache_bytes > 1e9 else f"{review.cache_bytes / 1e6:.1f} MB"
     summary = (
         f"{counted(len(clips), 'good clip')}, {counted(len(faults), 'fault')}, "
@@ -96,7 +96,7 @@ def check(config: RunConfig, output_dir: Path) -> list[str]:
 
 
 def _review(inputs: Inputs, scanned: list[Notice]) -> Review:
-    """Look at every frame, and work out the warnings, buckets, cache size and contact sheets."""
+    """Reads every frame, and returns the warnings, buckets, cache size and contact sheets."""
     config, dataset, clips, plan = inputs.config, inputs.dataset, inputs.clips, inputs.plan
     review, tokens, pixels = Review(list(scanned)), token_counter(config.model), {}
 
@@ -104,8 +104,8 @@ def _review(inputs: Inputs, scanned: list[Notice]) -> Review:
         warnings, digest = pixel_warnings(dataset, clip)
         return [*warnings, *control_warnings(dataset[dataset.plain_recipe(clip)])], digest
 
-    looks = console.with_progress("Looking at frames", prefetch_map(look_at, clips, min(cores(), 8)), len(clips))
-    for clip, (warnings, pixels[clip.id]) in zip(clips, looks, strict=True):
+    findings = console.with_progress("Looking at frames", prefetch_map(look_at, clips, min(cores(), 8)), len(clips))
+    for clip, (warnings, pixels[clip.id]) in zip(clips, findings, strict=True):
         review.notices += [
             Notice(clip.id, text) for text in (*setting_warnings(dataset, clip, tokens, TEXT_TOKENS), *warnings)
         ]
@@ -130,6 +130,7 @@ def _review(inputs: Inputs, scanned: list[Notice]) -> Review:
 
 
 def _review_tasks(inputs: Inputs, review: Review) -> None:
+    """Adds each task's count and an example's contact sheet to `review`, or a warning if it is never drawn."""
     trained = inputs.plan.recipes(range(1, inputs.config.trainer.steps + 1))
     review.tasks = Counter(recipe.task.name for recipe in trained)
     for name in inputs.config.task.names:
@@ -141,6 +142,7 @@ def _review_tasks(inputs: Inputs, review: Review) -> None:
 
 
 def _uses(inputs: Inputs, recipes: list[Recipe]) -> list[ClipUse]:
+    """Returns how each clip is cropped, and how much of it the `recipes` cover."""
     seen: dict[str, set[int]] = defaultdict(set)
     for recipe in recipes:
         # A window covers the frames that its stride or a lower rate steps over, too.
@@ -154,6 +156,7 @@ def _uses(inputs: Inputs, recipes: list[Recipe]) -> list[ClipUse]:
 
 
 def _described(uses: list[ClipUse]) -> Iterator[str]:
+    """Yields the lines that summarise what is held out, cropped and covered."""
     yield f"Held out: {listed([use.id for use in uses if use.held_out], 10) or 'nothing'}"
     most = max(uses, key=lambda use: use.cropped)
     mean = sum(use.cropped for use in uses) / len(uses)
@@ -170,6 +173,7 @@ def _described(uses: list[ClipUse]) -> Iterator[str]:
 
 
 def _sheet(dataset: PlateDataset, recipe: Recipe) -> dict[str, str]:
+    """Returns a recipe's contact sheet as a base64 JPEG, with its clip's id and caption."""
     clip, sheet = recipe.clip, contact_sheet(dataset[recipe], dataset.control.channels)
     jpeg = cv2.imencode(".jpg", sheet[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 92])[1]
     return {"id": clip.id, "caption": clip.caption, "jpeg": base64.b64encode(jpeg.tobytes()).decode()}

@@ -1,4 +1,4 @@
-"""Ranking finished runs by their loss on the same held-out clips, at the same noise."""
+"""`vacetune compare`, which ranks finished runs by their loss on the same held-out clips, at the same noise."""
 
 import math
 from collections.abc import Sequence
@@ -25,25 +25,26 @@ COMPARISON_VERSION = 1
 
 @dataclass(frozen=True)
 class Entry:
-    """One run's loss on each clip."""
+    """One run's result in a comparison: its loss on each clip."""
 
     path: Path
     step: int
-    losses: dict[str, float]
-    score_set: int
-    trained_on: int  # how many of the clips
+    losses: dict[str, float]  # by clip id
+    score_set: int  # identifies the recipes and noise levels; losses compare only if it is equal
+    trained_on: int  # how many of the clips the run was trained on
 
     @property
     def loss(self) -> float:
-        """Infinite if it is not finite, so that such a run comes last."""
+        """The mean loss over the clips. A NaN mean becomes infinity, so that such a run is ranked last."""
         mean = sum(self.losses.values()) / len(self.losses)
         return mean if math.isfinite(mean) else math.inf
 
 
 def compare(paths: Sequence[Path], output_dir: Path, limit: int | None = None) -> dict[str, Any]:
-    """Write `comparison.json` and a page into `output_dir`, and return the file's contents.
+    """Writes `comparison.json` and a page into `output_dir`, and returns the file's contents.
 
-    The clips are those held out by the first run that held any out, and they are cut as that run cut them.
+    The clips are those held out by the first run that held any out (the judge), and they are cut as that run cut them.
+    `limit` is the most clips to score. Every rank must call it.
     """
     if len(paths) < 2:
         raise UserError("`compare` needs two runs or more, as in runs=[outputs/first,outputs/second].")
@@ -64,7 +65,7 @@ def compare(paths: Sequence[Path], output_dir: Path, limit: int | None = None) -
 
 
 def _config_for(run: TrainedRun, judge: TrainedRun) -> RunConfig:
-    """The run's own model and conditioning, on the judge's data, frames and noise levels."""
+    """Returns a config with the run's own model and conditioning, and the judge's data, frames and noise levels."""
     own, common = run.record.config, judge.record.config
     data = common["data"] | {key: own["data"][key] for key in KEYS_OF_PREPROCESSING if key != "grid"}
     own = own | {"data": data, "trainer": own["trainer"] | {"sequence_parallel": 1}}
@@ -72,6 +73,7 @@ def _config_for(run: TrainedRun, judge: TrainedRun) -> RunConfig:
 
 
 def _scored(path: Path, run: TrainedRun, config: RunConfig, choice: ClipChoice, output_dir: Path) -> Entry:
+    """Loads one run and returns its loss on each chosen clip. It warns if the run was trained on any of them."""
     console.say(f"Scoring {path}")
     with explain_out_of_memory():
         inference = Inference.open(config, TrainedExperts(run), output_dir, choice, needs_target=True)
@@ -90,12 +92,16 @@ def _scored(path: Path, run: TrainedRun, config: RunConfig, choice: ClipChoice, 
 
 
 def _ranked(entries: Sequence[Entry]) -> dict[str, Any]:
+    """Returns the contents of `comparison.json`, with the lowest loss first."""
     ranked = sorted(entries, key=lambda entry: entry.loss)
-    return {"format_version": COMPARISON_VERSION, "runs": [_beside_the_best(entry, ranked[0]) for entry in ranked]}
+    return {"format_version": COMPARISON_VERSION, "runs": [_compared_with_best(entry, ranked[0]) for entry in ranked]}
 
 
-def _beside_the_best(entry: Entry, best: Entry) -> dict[str, Any]:
-    """The interval is of the differences clip by clip, which leaves out how hard each clip is."""
+def _compared_with_best(entry: Entry, best: Entry) -> dict[str, Any]:
+    """Returns one run's entry in `comparison.json`, with a 95% interval for how far its loss is above the best.
+
+    The interval is of the differences clip by clip, which cancels out how hard each clip is.
+    """
     is_finite = math.isfinite(entry.loss)
     differences = [{"loss": loss - best.losses[id]} for id, loss in entry.losses.items()]
     return {
@@ -109,6 +115,7 @@ def _beside_the_best(entry: Entry, best: Entry) -> dict[str, Any]:
 
 
 def _write(folder: Path, comparison: dict[str, Any]) -> None:
+    """Writes `comparison.json` and its page, and prints the table."""
     write_json(folder / "comparison.json", comparison)
     header = ["loss", "above the best, 95% interval", "trained on", "run"]
     rows = [

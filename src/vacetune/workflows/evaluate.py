@@ -1,4 +1,4 @@
-"""Scoring a run's adapter beside its base model."""
+"""`vacetune evaluate`, which scores a run's adapter and its base model on the same clips."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,7 +27,11 @@ EVALUATION_VERSION = 1
 def evaluate(
     config: RunConfig, experts: TrainedExperts, output_dir: Path, choice: ClipChoice | None = None, long_clips: int = 4
 ) -> dict[str, Any]:
-    """Write `evaluation.json`, the samples and a report into `output_dir`, and return the file's contents."""
+    """Writes `evaluation.json`, the samples and a report into `output_dir`, and returns the file's contents.
+
+    `choice` selects the clips, by default the held-out ones. `long_clips` is the most clips or episodes that are also
+    rendered over several windows, to score seams and drift. Every rank must call it.
+    """
     stages = [output_dir / "samples" / name for name in ("base", "adapter")]
     with explain_out_of_memory():
         inference = Inference.open(config, experts, output_dir, choice or ClipChoice(), needs_target=True)
@@ -58,7 +62,7 @@ def evaluate(
 def _scores(
     inference: Inference, denoisers: Denoisers, cases: Sequence[ValidationCase], samples_dir: Path, with_adapter: bool
 ) -> dict[str, Scores]:
-    """By clip id."""
+    """Returns each case's losses and sample scores by clip id, and writes the samples into `samples_dir`."""
     console.say(f"Scoring the {samples_dir.name} model on {console.counted(len(cases), 'clip')}")
     scorer, denoiser_of = inference.pretrained.scorer, partial(denoisers.load, with_adapter=with_adapter)
     if estimator := depth_estimator(inference.inputs.config.data, inference.inputs.config, scorer.ranks):
@@ -71,7 +75,7 @@ def _scores(
 def _long_scores(
     inference: Inference, denoisers: Denoisers, footage: Sequence[Footage], with_adapter: bool
 ) -> dict[str, Scores]:
-    """By the id of the clip or episode, in the order of `footage`."""
+    """Renders each long clip or episode, and returns its scores by id, in the order of `footage`."""
     ranks, renderer = inference.pretrained.ranks, inference.renderer(denoisers, with_adapter)
     own = ranks.replica_shard(footage)
     with console.progress("Long clips", sum(len(each.spans) for each in own) * renderer.sampling.passes) as advance:
@@ -87,7 +91,11 @@ def _losses_by_expert(
     before: dict[str, Scores],
     after: dict[str, Scores],
 ) -> dict[str, Scores]:
-    """Each expert's loss at its own noise levels. `before` and `after` are the scores of the run's own expert."""
+    """Returns each expert's mean loss at its own noise levels, without and with its adapter.
+
+    `before` and `after` are the scores already computed for the run's own expert. The result is empty for a model with
+    one denoiser.
+    """
     scorer, found = inference.pretrained.scorer, {}
     for expert in scorer.model.experts:
         if name := getattr(expert, "expert", None):
@@ -103,7 +111,7 @@ def _losses_by_expert(
 
 
 def _compared(before: Sequence[Scores], after: Sequence[Scores]) -> dict[str, Any]:
-    """The same clips, in the same order, before and after."""
+    """Returns the mean scores, and intervals for them and their change. Both lists hold the same clips in order."""
     changes = [{name: new[name] - old[name] for name in old} for old, new in zip(before, after, strict=True)]
     return {
         "format_version": EVALUATION_VERSION,
@@ -114,6 +122,7 @@ def _compared(before: Sequence[Scores], after: Sequence[Scores]) -> dict[str, An
 
 
 def _write(folder: Path, stages: Sequence[Path], evaluation: dict[str, Any], trained: TrainedRun) -> None:
+    """Writes `evaluation.json` and the report, and prints the table of scores."""
     write_json(folder / "evaluation.json", evaluation)
     clips = console.counted(len(evaluation["clips"]), f"{evaluation['scored_on']} clip")
     summary = f"{trained.folder.path} at step {trained.step}, on {clips}."

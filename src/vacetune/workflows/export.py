@@ -1,4 +1,4 @@
-"""Converting what a run learned for another runtime, with a model card."""
+"""`vacetune export`, which converts a run's adapter for another runtime and writes a model card."""
 
 import json
 from pathlib import Path
@@ -25,7 +25,14 @@ from vacetune.workflows.common.trained_run import TrainedRun, open_experts
 def export(
     config: RunConfig, run_path: Path, format: Runtime | Literal["merged"], out: Path, partner_path: Path | None = None
 ) -> None:
-    """`out` is a `.safetensors` file, or a folder for `merged`. Nothing is overwritten."""
+    """Writes a run's weights in `format`, with a model card and, for ComfyUI, a workflow. Nothing is overwritten.
+
+    Args:
+        run_path: The run's folder, or one of its checkpoints.
+        format: The runtime that will load the adapter, or `merged` for the base model with the adapter merged in.
+        out: A `.safetensors` file, or a folder for `merged`.
+        partner_path: The run that trained the other expert. Only `merged` takes one.
+    """
     if (out.suffix == ".safetensors") == (format == "merged"):
         raise UserError(
             f"out={out} must be {'a folder' if format == 'merged' else 'a .safetensors file'} for format={format}."
@@ -67,12 +74,13 @@ def export(
 
 
 def _first_size(trained: TrainedRun) -> Size:
+    """Returns the first of the frame sizes that the run recorded training at."""
     width, height = trained.record.data.sizes[0].split("x")
     return Size(int(height), int(width))
 
 
 def _card(config: RunConfig, trained: TrainedRun, format: str, out: Path) -> str:
-    """The model card, as Markdown."""
+    """Returns the model card, as Markdown."""
     rows = [row for row in trained.folder.metrics.rows() if row["step"] in (0, trained.step)]
     id_byte = f"round(id x 255 / {config.data.max_seg_id})"
     formats = {

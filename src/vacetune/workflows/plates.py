@@ -1,4 +1,4 @@
-"""Writing what the model would be given, losslessly, as a `pairs` dataset."""
+"""`vacetune plates`, which writes the pixels that the model would be given, losslessly, as a `pairs` dataset."""
 
 import csv
 import json
@@ -20,7 +20,11 @@ _MARKER = ".vacetune-plates"
 
 
 def write_plates(config: RunConfig, out: Path, variant: int | None = 0) -> None:
-    """Training clips are shown in that augmented variant. With None, every clip is shown as validation sees it."""
+    """Writes each clip's plates and a `metadata.csv` into `out`, replacing any plates written there before.
+
+    Training clips are shown in the augmented variant numbered `variant`. With None, every clip is shown as validation
+    sees it.
+    """
     inputs = open_inputs(config, Ranks())
     dataset, held_out = inputs.dataset, {clip.id for clip in inputs.split.held_out}
     if out.exists():
@@ -53,8 +57,8 @@ def write_plates(config: RunConfig, out: Path, variant: int | None = 0) -> None:
 
 
 def _write_clip(plates: Plates, out: Path, id: str, fps: float) -> dict[str, str]:
-    """Write one clip's files, and return its row of the metadata."""
-    # A cell that starts with a dot can't be taken for a formula.
+    """Writes one clip's files, and returns its row of `metadata.csv`."""
+    # The leading "./" keeps a spreadsheet from reading an id such as "=a" as a formula.
     cell = id if id[0].isalnum() else f"./{id}"
     row = {"prompt": spreadsheet_text(plates.caption)}
     for column, name in (

@@ -1,4 +1,7 @@
-"""Whether a config will train, for how long, and in how much memory and disk. Nothing is downloaded."""
+"""`vacetune preflight`, which estimates whether a config will train, and its time, memory and disk.
+
+It measures on random weights, so the base model is not downloaded.
+"""
 
 import math
 from collections.abc import Iterator
@@ -46,7 +49,11 @@ _LONGEST_STEP_SECONDS = {"cuda": 100, "cpu": 15}
 
 
 def preflight(config: RunConfig, run_dir: Path) -> Report:
-    """Collective. Whatever would stop the run is among the report's failures, and is not raised."""
+    """Runs the checks and timings for a training run in `run_dir`, and returns their report.
+
+    A UserError that would stop the run is listed among the report's failures, and is not raised. Every rank must call
+    it.
+    """
     with reporting(config) as report:
         _Preflight.open(config, run_dir, report).run()
     return report
@@ -54,7 +61,7 @@ def preflight(config: RunConfig, run_dir: Path) -> Report:
 
 @contextmanager
 def reporting(config: RunConfig) -> Iterator[Report]:
-    """Yield a report to fill in. A user's error within the block becomes one of its failures."""
+    """Yields a report to fill in. A UserError within the block, or running out of memory, becomes a failure in it."""
     report = Report(config=config.as_tree())
     report.environment = {
         "code": environment.code(),
@@ -85,7 +92,7 @@ class _Preflight:
 
     @classmethod
     def open(cls, config: RunConfig, run_dir: Path, report: Report) -> "_Preflight":
-        """The checks with which `train` starts."""
+        """Runs the checks with which `train` starts, scans the data and chooses the memory layout."""
         ranks = join_ranks(config)
         report.environment["hardware"] = environment.hardware(ranks)
         require_one_job(config, ranks, run_dir)
@@ -107,6 +114,7 @@ class _Preflight:
         return self.inputs.plan
 
     def run(self) -> None:
+        """Takes every measurement, and fills in `report`."""
         config, layout, report, on_a_gpu = self.config, self.layout, self.report, self.ranks.device.type == "cuda"
         vae = VideoEncoder(lambda: self.weights["vae"], layout.footprint.storage, "")
         layout.set_budgets_of(vae, encodes_at_each_step=not config.cache.enabled)
@@ -132,7 +140,7 @@ class _Preflight:
         self._add_up(largest, len(recipes))
         one_sample = report.seconds["training pass"] / self._micro_batch
         for each in alternatives:
-            # One block's timing can't speak for more than nine tenths of a pass.
+            # The saving is extrapolated from one block's timing, so it is capped at nine tenths of a pass.
             left = None if each.seconds_saved is None else max(one_sample - each.seconds_saved, one_sample / 10)
             report.alternatives.append(
                 Speedup(overrides=each.overrides, speed=left and one_sample / left, failure=each.failure)
@@ -140,6 +148,7 @@ class _Preflight:
 
     @property
     def _own_samples(self) -> int:
+        """The most samples of a batch that one replica of the model computes."""
         return -(-self.plan.batch_size // self.ranks.replicas)
 
     @property
@@ -147,6 +156,7 @@ class _Preflight:
         return min(self.config.trainer.micro_batch_size, self._own_samples)
 
     def _check_disk(self, recipes: list[Recipe]) -> None:
+        """Adds the disk space that the run needs to the report, with a failure for each shortfall."""
         downloads = {part: self.weights[part] for part in self.downloads}
         needs = disk_needs(self.config, self.run_dir, downloads, recipes, self.layout.footprint)
         self.report.disk_gb_by_use = {need.what: need.size / GB for need in needs}
@@ -154,12 +164,17 @@ class _Preflight:
         self.report.failures += self.ranks.run_on_first(lambda: list(shortfalls([need for need in needs if need.size])))
 
     def _shape_to_time(self, largest: Shape) -> Shape:
+        """Returns `largest`, or a smaller shape if a step on it would take longer than `_LONGEST_STEP_SECONDS`."""
         device, footprint = self.ranks.device, self.layout.footprint
         flops = _LONGEST_STEP_SECONDS[device.type] * matrix_rate(device, footprint.storage.compute_dtype)
         return shape_within(flops / _FORWARD_PASSES_IN_A_STEP / self._micro_batch, footprint.denoiser, largest)
 
     def _require_memory(self, by_estimate: bool) -> None:
-        """A GPU can be tried until it is full, but a host that runs out of memory kills the process."""
+        """Raises a UserError if the text encoder, the offloaded tensors or a step won't fit in free memory.
+
+        A step's estimate is checked only if `by_estimate`. A step on a GPU can simply be tried, but a host that runs
+        out of memory kills the process.
+        """
         footprint, device = self.layout.footprint, self.ranks.device
         on_the_host = min(self.ranks.gather(psutil.virtual_memory().available / launcher.ranks_on_host()))
         on_the_device = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else on_the_host
@@ -188,6 +203,7 @@ class _Preflight:
             raise UserError("\n".join(lines))
 
     def _check_and_time_kernels(self) -> list[Alternative]:
+        """Checks the chosen attention kernels' accuracy, and returns timings for other kernels and for compiling."""
         job, kernels = self.layout.attention_job, self.layout.kernels
         say("Checking the attention kernels, and timing the others and compile")
         for kernel, with_gradients in ((kernels.training, True), (kernels.inference, False)):
@@ -211,7 +227,7 @@ class _Preflight:
         return alternatives
 
     def _rehearse(self, vae: VideoEncoder, timed: Shape, largest: Shape) -> None:
-        """Times each piece of work at `timed`, and notes what it would take at `largest`."""
+        """Times each piece of work at the shape `timed`, and reports the times scaled up to `largest`."""
         config, report, device, denoiser = self.config, self.report, self.ranks.device, self.layout.footprint.denoiser
         more_flops = forward_flops(denoiser, largest) / forward_flops(denoiser, timed)
         more_pixels = largest.frames * math.prod(largest.size) / (timed.frames * math.prod(timed.size))
@@ -239,6 +255,7 @@ class _Preflight:
             report.peak_memory_gb = max(self.ranks.gather(torch.cuda.max_memory_allocated(device))) / GB
 
     def _add_up(self, largest: Shape, cached_clips: int) -> None:
+        """Adds the measured times up into the report's seconds for a step and hours for each phase."""
         config, report, denoiser, ranks = self.config, self.report, self.layout.footprint.denoiser, self.ranks
         # Buckets are drawn in proportion to their clips.
         flops = [forward_flops(denoiser, shape) for shape, clips in self.plan.buckets.items() for _ in clips]
@@ -256,7 +273,10 @@ class _Preflight:
 
 
 def random_weights(config: RunConfig, device: torch.device) -> tuple[dict[str, RandomWeights], list[str]]:
-    """Each part in the shapes of its files, or of the published ones; and the parts that have no files yet."""
+    """Returns random weights for each part of the model, and the names of the parts that are not on the disk.
+
+    A part has the shapes of its files, or those of the published model if it has no files yet.
+    """
     model = config.model
     folder = ModelFolder.on_disk(model)
     if folder is None:

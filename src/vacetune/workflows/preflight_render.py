@@ -1,4 +1,4 @@
-"""What a render will cost in time, memory and disk. Nothing is downloaded."""
+"""Estimates what a render will cost in time, memory and disk, without downloading the base model."""
 
 import math
 import tempfile
@@ -40,9 +40,10 @@ _LONGEST_PASS_SECONDS = {"cuda": 15, "cpu": 2}
 def preflight_render(
     config: RunConfig, experts: TrainedExperts | None, order: RenderOrder, output_dir: Path, start_up: float = 0
 ) -> Report:
-    """Collective. Whatever would stop the render is among the report's failures, and is not raised.
+    """Plans a render, times it on random weights, and returns the report. Every rank must call it.
 
-    `start_up` is the seconds that this command took to get here, which the render will take too.
+    A UserError that would stop the render is listed among the report's failures, and is not raised. `start_up` is the
+    seconds that this command took to get here, which the render will take too.
     """
     with reporting(config) as report:
         plan = RenderPlan.of(config, experts, order)
@@ -52,7 +53,11 @@ def preflight_render(
 
 
 def foretell(plan: RenderPlan, report: Report, output_dir: Path, start_up: float = 0) -> None:
-    """Collective. Time one window on random weights of the model's shapes, and add the whole job up in `report`."""
+    """Times one window on random weights of the model's shapes, and adds the job's estimated cost to `report`.
+
+    Test videos go to a temporary folder in `output_dir`. `start_up` is as for `preflight_render`. Every rank must call
+    it.
+    """
     config, ranks, device, videos = plan.config, plan.ranks, plan.ranks.device, plan.videos
     report.windows = sum(len(video.footage.spans) for video in videos)
     set_determinism(config.trainer.deterministic)
@@ -100,7 +105,10 @@ def _text_encoder_bytes(weights: Mapping[str, Weights], vae: VideoEncoder) -> fl
 def _required_memory(
     plan: RenderPlan, denoisers: Denoisers, vae: VideoEncoder, weights: Mapping[str, Weights], largest: Shape
 ) -> float:
-    """An estimate of the device's peak bytes. It is refused if they aren't free, as a full host kills the process."""
+    """Returns an estimate of the device's peak bytes, and raises a UserError if that many are not free.
+
+    It is checked beforehand because a host that runs out of memory kills the process.
+    """
     footprint, device = denoisers.footprint, plan.ranks.device
     passing = max(footprint.inference_bytes, vae.peak_bytes("decode", largest.frames, largest.size))
     peak = max(len(plan.config.model.experts) * footprint.sampling_bytes + passing, _text_encoder_bytes(weights, vae))
@@ -116,7 +124,10 @@ def _required_memory(
 def _seconds_of_videos(
     plan: RenderPlan, denoiser: Denoiser, timed: Shape, times: DeviceTimes, host: HostCost
 ) -> list[float]:
-    """For each video, scaled from the timed shape. A clip's looks share its reading and its control's encoding."""
+    """Returns the estimated seconds for each video, scaled from the shape that was timed.
+
+    A clip is read, and its control encoded, once for all its looks, so those costs are divided among them.
+    """
     found, looks = [], len(plan.looks)
     for footage, look in plan.videos:
         shape = footage.shape_in(look)
@@ -134,14 +145,15 @@ def _seconds_of_videos(
 
 
 def _source_pixels(footage: Footage) -> int:
-    """Of one window, at the size at which it is read and written."""
+    """Returns the number of pixels in the footage's first window, at the size at which it is read and written."""
     return len(footage.spans[0]) * math.prod(footage.whole.first.size)
 
 
 def _disk_needs(plan: RenderPlan, host: HostCost) -> list[DiskNeed]:
+    """Returns the disk space for the videos, and for the scratch copies of clips that have several looks."""
     windows = sum(len(each.spans) * _source_pixels(each) for each in plan.footage) / _source_pixels(plan.footage[0])
     spool = min(MAX_SPOOL_BYTES, max(map(spool_bytes, plan.footage))) * plan.ranks.world_size * (len(plan.looks) > 1)
     return [
         DiskNeed("videos", "out", plan.folder.path, len(plan.looks) * windows * host.size),
-        DiskNeed("scratch", "out", plan.folder.path, spool, present=spool),  # it is done without on a full disk
+        DiskNeed("scratch", "out", plan.folder.path, spool, present=spool),  # a full disk only turns the spool off
     ]

@@ -1,4 +1,4 @@
-"""Training a finished run again from its record, to see whether the result is the same."""
+"""Trains a finished run again from its record, to see whether the result is the same."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from vacetune.workflows.train import train
 
 @dataclass(frozen=True)
 class ReplayResult:
-    """How a replay compares with its original."""
+    """The comparison of a replay with its original run."""
 
     original: Path
     is_identical: bool
@@ -25,7 +25,10 @@ class ReplayResult:
 def replay(
     config: RunConfig, run_path: Path, run_dir: Path, choices: Mapping[str, str] | None = None, sweep: str | None = None
 ) -> ReplayResult:
-    """Train `config`, which is that of the run at `run_path`, into the new folder `run_dir`."""
+    """Trains `config`, which is that of the run at `run_path`, into the new folder `run_dir`, and compares the two.
+
+    `choices` and `sweep` are as for `train`.
+    """
     original, again = RunFolder.locate(run_path), RunFolder(run_dir)
     record = original.read_record()
     if record.result is None:
@@ -44,6 +47,7 @@ def replay(
 
 
 def _first_difference(original: RunFolder, again: RunFolder) -> int | None:
+    """Returns the first step at which the two runs logged a different loss or gradient norm, or None."""
     before, after = (
         {
             row["step"]: (row["train/loss"], row["train/grad_norm"])
@@ -56,6 +60,7 @@ def _first_difference(original: RunFolder, again: RunFolder) -> int | None:
 
 
 def _changes(record: RunRecord, again: RunRecord) -> list[str]:
+    """Returns a line for each recorded difference in inputs, config, code, packages or hardware."""
     lines = input_changes(record, again)
     lines += [line for key, line in differences(record.config, again.config) if not key.startswith("logger")]
     for start in record.starts:

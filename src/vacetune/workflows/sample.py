@@ -1,4 +1,4 @@
-"""Generating videos with a run's adapter."""
+"""`vacetune sample`, which generates one window of each clip with a run's adapter."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from vacetune.workflows.common.trained_run import TrainedExperts
 def sample(
     config: RunConfig, experts: TrainedExperts, output_dir: Path, choice: ClipChoice | None = None
 ) -> list[Path]:
-    """Write a video for each chosen clip under `output_dir/samples`, and return their paths. Every rank calls it."""
+    """Writes a video for each chosen clip under `output_dir/samples`, and returns their paths. Every rank calls it."""
     sampling, samples_dir = config.sampling, output_dir / "samples"
     with explain_out_of_memory():
         inference = Inference.open(config, experts, output_dir, choice or ClipChoice(), needs_target=False)

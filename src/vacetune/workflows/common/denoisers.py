@@ -1,4 +1,4 @@
-"""Loading a trained model's denoisers for passes without gradients."""
+"""Loads a trained model's denoisers for inference."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -27,7 +27,7 @@ _LEAST_VAE_BUDGET = 3 * GB
 
 @dataclass(frozen=True)
 class Denoisers:
-    """The experts of a model with their adapters, laid out to fit the device. None is loaded before it is used."""
+    """A loader of a model's experts with their adapters, laid out to fit the device. Each is loaded on first use."""
 
     config: RunConfig
     experts: TrainedExperts | None
@@ -48,9 +48,16 @@ class Denoisers:
         tokens: int,
         other_bytes: float = 0,
     ) -> "Denoisers":
-        """Collective. Streams the blocks if all experts don't fit the GPU, and leaves the VAE the room beside them.
+        """Chooses the memory layout and attention kernels, and returns the loader. Every rank must call it.
 
-        `tokens` are those of the largest video. `other_bytes` is what else may run between two passes.
+        Blocks are streamed from the host if the experts don't all fit the GPU together.
+
+        Args:
+            experts: The trained adapters, or None for the model as it was published.
+            base: The base model's files, or weights that stand in for each expert's.
+            vae: Gives the weights' storage. Its `decode_budget` is set to the memory that the experts leave free.
+            tokens: The number of tokens in the largest video.
+            other_bytes: The peak memory of any other work that runs between two passes.
         """
         storage, files = vae.storage, _weights_of(base, config.model)
         for expert in config.model.experts:
@@ -70,7 +77,10 @@ class Denoisers:
         return cls(config, experts, base, footprint.storage, kernels, ranks.sequence_group, footprint)
 
     def load(self, expert: ModelConfig, with_adapter: bool = True, with_loras: bool = True) -> Denoiser:
-        """An expert that no run trained is the base model's."""
+        """Loads and returns one expert's denoiser. An expert that no run trained gets no adapter.
+
+        `with_adapter` applies the run's adapter, and `with_loras` the extra LoRAs in `sampling.loras`.
+        """
         sampling, weights = (
             self.config.sampling,
             self.experts.weights_for(expert) if self.experts and with_adapter else None,
@@ -86,7 +96,7 @@ class Denoisers:
         return denoiser
 
     def kept(self, with_adapter: bool = True) -> Callable[[ModelConfig], Denoiser]:
-        """As `load`, but each expert is loaded once, and stays for as long as the returned function does."""
+        """Returns a caching `load`: each expert is loaded once, and lives as long as the returned function."""
         return cache(partial(self.load, with_adapter=with_adapter))
 
 

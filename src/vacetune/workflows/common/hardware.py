@@ -1,4 +1,4 @@
-"""Joining the ranks, and saying what the hardware means for a model before anything is downloaded."""
+"""Joins the ranks, and checks them and their hardware against the config before anything is downloaded."""
 
 from pathlib import Path
 
@@ -14,7 +14,10 @@ from vacetune.wan.settings import Full
 
 
 def join_ranks(config: RunConfig, runs_denoiser: bool = True) -> Ranks:
-    """Join the other ranks, and say if the device is one on which this model will be slow."""
+    """Joins the other ranks and returns them, with a warning if the model will be slow on this device.
+
+    If `runs_denoiser` is false, `trainer.sequence_parallel` is ignored and no sequence groups are formed.
+    """
     trainer, model = config.trainer, config.model
     ranks = join(trainer.timeout_minutes, trainer.device, trainer.sequence_parallel if runs_denoiser else 1)
     on_cpu = ranks.device.type == "cpu"
@@ -35,7 +38,10 @@ def join_ranks(config: RunConfig, runs_denoiser: bool = True) -> Ranks:
 
 
 def require_one_job(config: RunConfig, ranks: Ranks, run_dir: Path) -> None:
-    """Collective. The ranks must have the same config, and see the same run folder and cache."""
+    """Raises a UserError unless all ranks have the same config, and see the same run folder and cache.
+
+    Every rank must call it.
+    """
     first, *others = ranks.gather(config.as_tree())
     per_machine = config.marked_keys(Mark.PER_MACHINE)
     for rank, tree in enumerate(others, 1):
@@ -47,7 +53,10 @@ def require_one_job(config: RunConfig, ranks: Ranks, run_dir: Path) -> None:
 
 
 def require_optimizer(config: RunConfig, ranks: Ranks) -> None:
-    """Collective. Refuses an optimizer that can't train on this device, before the data is read."""
+    """Raises a UserError if the optimizer can't train on this device, so that it fails before the data is read.
+
+    Every rank must call it.
+    """
     from vacetune.training.optimizer import state_copies
 
     ranks.run_on_all(lambda: state_copies(config.optim, ranks.device, isinstance(config.adapter, Full)))

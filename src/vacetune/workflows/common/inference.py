@@ -1,4 +1,4 @@
-"""What sampling and evaluating a stored run share: its clips, its base model and its denoisers."""
+"""Opens a stored run for sampling, evaluating or rendering: its clips, its base model and its denoisers."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -27,17 +27,17 @@ from vacetune.workflows.common.trained_run import TrainedExperts, refuse_changes
 
 @dataclass(frozen=True)
 class ClipChoice:
-    """Which clips to use. By default they are those that the run held out."""
+    """A selection of the clips to sample or score. By default they are those that the run held out."""
 
     new_data: bool = False  # the config's data was chosen for this job: use all of it, unless it is the run's own
-    limit: int | None = None
+    limit: int | None = None  # the most clips to use
     ids: tuple[str, ...] = ()  # exactly these clips, whatever the run held out
-    all_clips: bool = False  # those that the run trained on too
+    all_clips: bool = False  # also use the clips that the run trained on
 
 
 @dataclass(frozen=True)
 class Inference:
-    """A stored run, ready to be shown some clips."""
+    """A stored run opened for inference, with its base model and the clips that were chosen for it."""
 
     inputs: Inputs
     pretrained: Pretrained
@@ -49,7 +49,10 @@ class Inference:
     def open(
         cls, config: RunConfig, experts: TrainedExperts, output_dir: Path, choice: ClipChoice, needs_target: bool
     ) -> "Inference":
-        """Collective."""
+        """Joins the ranks, scans the data, chooses the clips and opens the base model. Every rank must call it.
+
+        `needs_target` says whether each clip must have a target video, as it must to be scored.
+        """
         ranks, inputs = open_for_inference(config, experts, choice.new_data, needs_target)
         record = experts.primary.record
         clips, kind = _named_clips(inputs, choice.ids) if choice.ids else _chosen_clips(inputs, record, choice)
@@ -60,12 +63,16 @@ class Inference:
     def of(
         cls, inputs: Inputs, ranks: Ranks, experts: TrainedExperts, output_dir: Path, clips: list[Clip], kind: str
     ) -> "Inference":
+        """Opens the base model for clips that are already chosen. `kind` is `clip_kind`. Every rank must call it."""
         pretrained = Pretrained.open(inputs, ranks, output_dir)
         experts.primary.warn_of_other_base_files(pretrained.digests)
         return cls(inputs, pretrained, experts, clips, kind)
 
     def denoisers(self, shapes: Iterable[Shape] = ()) -> Denoisers:
-        """Collective. For videos of those shapes, or else of those that the clips have in validation."""
+        """Returns the denoisers, laid out for the largest of `shapes`. Every rank must call it.
+
+        By default the shapes are those that the chosen clips have in validation.
+        """
         pretrained, plain = self.pretrained, (self.inputs.dataset.plain_recipe(clip).shape for clip in self.clips)
         tokens = max(map(tokens_of, list(shapes) or plain))
         return Denoisers.fitted(
@@ -73,13 +80,14 @@ class Inference:
         )
 
     def renderer(self, denoisers: Denoisers, with_adapter: bool = True) -> Renderer:
-        """The prompts must be in the cache."""
+        """Returns a renderer of long videos. The prompts that it will be given must already be in the cache."""
         return renderer_of(denoisers, self.pretrained.vae, self.pretrained.encodings.caption, with_adapter)
 
 
 def renderer_of(
     denoisers: Denoisers, vae: VideoEncoder, embedding_of: Callable[[str], Tensor], with_adapter: bool = True
 ) -> Renderer:
+    """Returns a renderer that keeps its denoisers loaded. `embedding_of` gives a prompt's text embedding."""
     config, beside = denoisers.config, replace(vae)
     beside.encode_budget = beside.decode_budget = vae.decode_budget  # it encodes beside the loaded denoisers too
     kept, from_target = denoisers.kept(with_adapter), "target" in config.control.layers
@@ -89,7 +97,15 @@ def renderer_of(
 def open_for_inference(
     config: RunConfig, experts: TrainedExperts | None, names_data: bool, needs_target: bool
 ) -> tuple[Ranks, Inputs]:
-    """Collective. Refuses a config that would show the adapter other inputs than it was trained on."""
+    """Joins the ranks and scans the data, and returns both. Every rank must call it.
+
+    Raises a UserError if the config would give the adapter other inputs than it was trained on.
+
+    Args:
+        experts: The trained adapters, or None for the model as it was published.
+        names_data: Whether the user chose the data for this job. A bare adapter file has none of its own.
+        needs_target: Whether each clip must have a target video.
+    """
     if experts is None:
         ranks = join_ranks(config)
         return ranks, open_inputs(config, ranks, None, needs_target)
@@ -102,6 +118,7 @@ def open_for_inference(
 
 
 def require_trained_preprocessing(config: RunConfig, record: RunRecord) -> None:
+    """Raises a UserError if a setting that is fixed by training differs from the run's record."""
     keys = [*config.marked_keys(Mark.FIXED_BY_TRAINING), "model.expert"]
     if isinstance(config.control, Given):
         keys.remove("control")  # a finished control video may stand for any kind
@@ -110,6 +127,7 @@ def require_trained_preprocessing(config: RunConfig, record: RunRecord) -> None:
 
 
 def require_references(config: RunConfig, clips: Sequence[Clip]) -> None:
+    """Raises a UserError if references come from the target video, and a clip has neither target nor reference."""
     lacking = [clip.id for clip in clips if not clip.references and "target" not in clip.layers]
     if config.data.reference_frame and lacking:
         raise UserError(
@@ -119,6 +137,7 @@ def require_references(config: RunConfig, clips: Sequence[Clip]) -> None:
 
 
 def _named_clips(inputs: Inputs, ids: tuple[str, ...]) -> tuple[list[Clip], str]:
+    """Returns the clips with those ids, in that order, and their `clip_kind`."""
     by_id = {clip.id: clip for clip in inputs.clips}
     if missing := [id for id in ids if id not in by_id]:
         raise UserError(f"{inputs.config.data.root} has no clip {missing[0]}, as this run reads it.")
@@ -126,7 +145,7 @@ def _named_clips(inputs: Inputs, ids: tuple[str, ...]) -> tuple[list[Clip], str]
 
 
 def _chosen_clips(inputs: Inputs, record: RunRecord, choice: ClipChoice) -> tuple[list[Clip], str]:
-    """All of new data, or else the clips that the run held out; and the word for them."""
+    """Returns the clips to use and their `clip_kind`: all clips of new data, or else those that the run held out."""
     if record.is_of_a_file:
         return inputs.clips, "given"
     held_out, known = set(record.data.held_out), record.data.clips

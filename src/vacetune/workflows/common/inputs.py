@@ -1,4 +1,4 @@
-"""Opening a run's data, which every command does in the same way."""
+"""Opens a run's data, which every command does in the same way."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -41,7 +41,10 @@ class Inputs:
         skipped: dict[str, list[str]],
         earlier: record.RunRecord | None = None,
     ) -> "Inputs":
-        """`config` must be settled. A run that exists keeps its split, unless the keys that decide it have changed."""
+        """Splits the checked clips and builds their dataset. `config` must already be settled.
+
+        `earlier` is the record of an existing run, whose split is kept unless the keys that decide it have changed.
+        """
         sections = config.data, config.control, config.frames, config.size, config.letterbox, config.augment
         splitting = config.data.model_dump(mode="json", include={"val_fraction", "val_episodes"})
         if earlier and splitting.items() <= earlier.config["data"].items():
@@ -53,23 +56,25 @@ class Inputs:
 
     @cached_property
     def plan(self) -> Plan:
+        """The training plan, which gives the samples of each step."""
         config = self.config
         assert config.trainer.batch_size is not None
         return Plan(self.dataset, self.split.training, config.seed, config.trainer.batch_size, config.cache.variants)
 
     @cached_property
     def validation_cases(self) -> list[ValidationCase]:
+        """The cases that validation scores during training. It is empty if validation is off."""
         validation, split = self.config.validation, self.split
         clips = split.scored(validation.clips and max(validation.clips, validation.samples)) if validation.every else []
         return validation_cases(self.dataset, clips, split.held_out + split.training if validation.control_gain else [])
 
     def recipes_after(self, step: int) -> list[Recipe]:
-        """Each recipe that the remaining steps and validation will ask for."""
+        """Returns each recipe that validation and the steps after `step` will ask for."""
         trained = self.plan.recipes(range(step + 1, self.config.trainer.steps + 1))
         return trained + [recipe for case in self.validation_cases for recipe in case.recipes]
 
     def summary(self, earlier: record.RunRecord | None = None) -> record.DataSummary:
-        """What a record keeps of the data, with digests that can be compared with those of `earlier`."""
+        """Returns what a run's record keeps of the data, with digests that can be compared with those of `earlier`."""
         version = earlier.data.digest_version if earlier else DIGEST_VERSION
         workers = 0 if version == DIGEST_VERSION else cores()
         contents = prefetch_map(
@@ -92,7 +97,10 @@ class Inputs:
         return sorted({str(self.dataset.size.for_training(clip.size)) for clip in self.split.training})
 
     def announce(self, validates: bool) -> None:
-        """Say what will be trained on, and warn of what makes it or its scores less than they seem."""
+        """Prints what will be trained on, and warns of anything that would make the data or scores misleading.
+
+        `validates` says whether the job will run validation. Raises a UserError if no clip is left to train on.
+        """
         if not self.split.training:
             raise UserError("None of the run's training clips is left. Check data.root, or start a new run.")
         self.dataset.source.weights_of(self.split.training)  # refuses a source that has a weight and no clip
@@ -121,7 +129,10 @@ class Inputs:
 def open_inputs(
     config: RunConfig, ranks: Ranks, earlier: record.RunRecord | None = None, needs_target: bool = True
 ) -> Inputs:
-    """Scan the data, say what it warns of, and settle the config. `earlier` is the run's record, if it exists."""
+    """Scans the data, prints its warnings, settles the config and returns the inputs. Every rank must call it.
+
+    `earlier` is the run's record, if it exists. `needs_target` says whether each clip must have a target video.
+    """
     if earlier is None:
         config.global_batch_size(ranks.world_size)  # refused now, and not after a long scan
     stored = earlier.config if earlier else None

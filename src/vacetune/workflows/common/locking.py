@@ -1,4 +1,4 @@
-"""Keeping a second job out of a folder."""
+"""A lock that keeps a second job out of a folder."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,11 @@ from vacetune.errors import UserError
 
 @contextmanager
 def locked(lock_file: Path, key: str, ranks: Ranks) -> Iterator[None]:
-    """Collective. `key` is the setting that names the folder. The lock ends with the process, even a killed one."""
+    """Holds `lock_file` on the first rank during the block, or raises a UserError if another job holds it.
+
+    `key` is the setting that names the folder, for the message. The lock ends with the process, even a killed one.
+    Every rank must call it.
+    """
     lock = FileLock(lock_file, timeout=0)
 
     def acquire() -> None:

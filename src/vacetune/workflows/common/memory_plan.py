@@ -1,4 +1,4 @@
-"""How the denoiser and the VAE share a device's memory, and what a run says of that at its start."""
+"""Divides a device's memory between the denoiser and the VAE, and reports that layout at the start of a run."""
 
 import math
 from collections.abc import Collection
@@ -16,7 +16,7 @@ from vacetune.wan.model.memory import GB
 
 
 def peak_bytes(config: RunConfig, layout: Layout, vae: VideoEncoder, shapes: Collection[Shape]) -> float:
-    """The larger of a step's estimate, and the VAE's beside the loaded denoiser."""
+    """Returns the estimated peak device memory: a training step's, or the VAE's plus the loaded denoiser's."""
     beside = [vae.peak_bytes(direction, *shape[:2]) for direction in _vae_work(config) for shape in shapes]
     return max(layout.step_bytes, layout.footprint.resident_bytes + max(beside, default=0))
 
@@ -24,7 +24,7 @@ def peak_bytes(config: RunConfig, layout: Layout, vae: VideoEncoder, shapes: Col
 def announce_layout(
     config: RunConfig, layout: Layout, vae: VideoEncoder, shapes: Collection[Shape], ranks: Ranks
 ) -> None:
-    """Say what was chosen for the ranks, attention and memory, and warn if it may not fit."""
+    """Prints what was chosen for the ranks, attention and memory, and warns if it may not fit."""
     footprint, kernels, estimate = layout.footprint, layout.kernels, peak_bytes(config, layout, vae, shapes)
     where = f"{counted(ranks.world_size, 'rank')}{' with FSDP' * layout.sharded} on {device_name(ranks.device)}"
     if (sharing := ranks.sequence_group.world_size) > 1:
@@ -48,7 +48,11 @@ def announce_layout(
 
 
 def keep_tiles(vae: VideoEncoder, earlier_budget: float | None, shapes: Collection[Shape]) -> float | None:
-    """Have a resumed run encode in the tiles that it began with, as far as they fit. Returns the room to record."""
+    """Caps the VAE's encoding budget at `earlier_budget`, so that a resumed run keeps the tiles that it began with.
+
+    It warns if there is now too little memory for those tiles. Returns the budget to record, in bytes, or None if it is
+    unlimited.
+    """
     if earlier_budget is not None:
         before = replace(vae)
         before.encode_budget, vae.encode_budget = earlier_budget, min(earlier_budget, vae.encode_budget)
@@ -60,7 +64,7 @@ def keep_tiles(vae: VideoEncoder, earlier_budget: float | None, shapes: Collecti
 
 
 def _vae_work(config: RunConfig) -> list[Direction]:
-    """What the VAE does while the denoiser is loaded."""
+    """Returns the directions, of "encode" and "decode", in which the VAE runs while the denoiser is loaded."""
     needed: dict[Direction, bool] = {
         "encode": not config.cache.enabled,
         "decode": bool(config.validation.every and config.validation.samples),

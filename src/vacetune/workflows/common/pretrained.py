@@ -1,4 +1,4 @@
-"""Opening a run's base model, and the cache of what its encoders make."""
+"""Opens a run's base model, and the cache of its encoders' outputs."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -29,7 +29,7 @@ from vacetune.workflows.common.inputs import Inputs
 
 @dataclass(frozen=True)
 class Pretrained:
-    """The model that is finetuned: its checked files, their digests, and its encoders behind the cache."""
+    """The base model of a run: its checked files, their digests, and its encoders behind the cache."""
 
     config: RunConfig
     ranks: Ranks
@@ -41,7 +41,10 @@ class Pretrained:
 
     @classmethod
     def open(cls, inputs: Inputs, ranks: Ranks, output_dir: Path) -> "Pretrained":
-        """Collective. Downloads what is missing and checks every weight file, but loads none."""
+        """Downloads what is missing and checks every weight file, but loads none. Every rank must call it.
+
+        If the cache is disabled, encoded captions are kept under `output_dir`.
+        """
         config = inputs.config
         set_determinism(config.trainer.deterministic)
         folder = find_or_download(config.model, ranks)
@@ -64,6 +67,7 @@ class Pretrained:
         return self.vae.storage
 
     def fill_cache(self, recipes: Iterable[Recipe], captions: Iterable[str]) -> None:
+        """Encodes those recipes and captions that the cache lacks, and prints the counts. Every rank must call it."""
         counts = self.encodings.fill(recipes, captions, self.ranks, self.config.trainer.workers)
         if self.config.cache.enabled:
             clips, texts = counted(counts.clips, "clip variant"), counted(counts.captions, "caption")
@@ -74,7 +78,7 @@ class Pretrained:
 
 
 def require_known_weights(part: str, files: WeightFiles) -> None:
-    """Refuse files that are not that part of a Wan model, and warn of those that hold fp8."""
+    """Raises a UserError if `files` are not that part of a Wan model, and warns of those in unscaled fp8."""
     files.architecture(
         *{"denoiser": ["wan_video_dit"], "vae": VAE_NAMES, "text_encoder": ["wan_video_text_encoder"]}[part]
     )
@@ -86,7 +90,7 @@ def require_known_weights(part: str, files: WeightFiles) -> None:
 
 
 def find_or_download(model: ModelConfig, ranks: Ranks) -> ModelFolder:
-    """Collective. One rank on each machine downloads."""
+    """Returns the model's folder, which one rank on each machine first downloads if needed. Every rank calls it."""
     if folder := ModelFolder.on_disk(model):
         return folder
     ranks.run_on_all(lambda: ranks.local_rank == 0 and ModelFolder.from_hub(model, download=True))
@@ -95,7 +99,7 @@ def find_or_download(model: ModelConfig, ranks: Ranks) -> ModelFolder:
 
 @contextmanager
 def explain_out_of_memory() -> Iterator[None]:
-    """Turns running out of memory into a list of the settings to try."""
+    """Turns an out-of-memory error within the block into a UserError that lists the settings to try."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:

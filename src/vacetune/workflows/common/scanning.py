@@ -1,4 +1,4 @@
-"""From a source's settings to its checked clips: listing, decoding, estimating depth and tiling cameras."""
+"""Turns a source's settings into checked clips, by listing, decoding, estimating depth and tiling cameras."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,9 +21,9 @@ from vacetune.storage.memo import Memo
 
 @dataclass(frozen=True)
 class Scan:
-    """All that decoding a dataset found."""
+    """The result of decoding a dataset: its clips, faults and notices."""
 
-    members: Mapping[str, Source]
+    members: Mapping[str, Source]  # the sources of a mix by name, or a single source under ""
     results_by_member: Mapping[str, list[ScanResult]]  # one for each entry or grid, in order
     notices: list[Notice]
     control: Control  # settled, if it was left to the data
@@ -33,7 +33,7 @@ class Scan:
         return [result for results in self.results_by_member.values() for result in results]
 
     def usable(self) -> tuple[list[Clip], dict[str, list[str]]]:
-        """As `usable_clips`, under each member's own `on_error`."""
+        """Returns the good clips, and the faults of each skipped entry. Each member's own `on_error` applies."""
         clips, faults = [], Faults()
         skipped: dict[str, list[str]] = {}
         for name, member in self.members.items():
@@ -48,7 +48,10 @@ class Scan:
 def scan_dataset(
     source: Source, config: RunConfig, ranks: Ranks, needs_target: bool = True, refresh: bool = False
 ) -> Scan:
-    """The ranks share the work. `refresh` ignores what earlier scans found."""
+    """Lists and decodes a source's entries, divided among the ranks. Every rank must call it.
+
+    `needs_target` says whether each clip must have a target video. `refresh` ignores what earlier scans cached.
+    """
     source.require_control(config.control)
     try:
         config.cache.dir.mkdir(parents=True, exist_ok=True)
@@ -72,7 +75,10 @@ def scan_dataset(
 
 
 def depth_estimator(source: Source, config: RunConfig, ranks: Ranks) -> DepthEstimator | None:
-    """Collective. That of the source, or of any member of a mix. One rank on each machine downloads it."""
+    """Returns the depth estimator of the source, or of the first member of a mix that has one, or None.
+
+    One rank on each machine downloads it. Every rank must call it.
+    """
     if not (owner := next((each for each in (source, *source.members.values()) if each.depth_model), None)):
         return None
     # `check` and `plates` join no ranks, and would otherwise estimate on the CPU beside an idle GPU.
@@ -89,6 +95,7 @@ def depth_estimator(source: Source, config: RunConfig, ranks: Ranks) -> DepthEst
 
 
 def _listing(members: Mapping[str, Source], asked: Control) -> tuple[dict[str, list[Entry]], Control, list[Notice]]:
+    """Returns each member's entries, the control as settled on them, and the notices from listing them."""
     with gathering() as notices:
         try:
             entries = {name: member.entries() for name, member in members.items()}
@@ -117,6 +124,7 @@ def _listing(members: Mapping[str, Source], asked: Control) -> tuple[dict[str, l
 def _scanned(
     source: Source, entries: Sequence[Entry], layers: frozenset[str], memo: Memo, ranks: Ranks
 ) -> list[ScanResult]:
+    """Scans this rank's shard of the entries, and returns all ranks' results in the order of `entries`."""
     own = [entry for group in ranks.shard(by_main_file(entries)) for entry in group]
     found = {
         result.entry: result for shard in ranks.run_on_all(lambda: scan(source, own, layers, memo)) for result in shard
@@ -127,6 +135,7 @@ def _scanned(
 def _with_depth(
     results: list[ScanResult], source: Source, estimator: DepthEstimator, config: RunConfig, ranks: Ranks
 ) -> list[ScanResult]:
+    """Returns the results with estimated depth added to each clip that has none."""
     if not (lacking := [clip for result in results for clip in result.clips if not clip.layers & DEPTH_LAYERS]):
         return results
     given = {clip.id: clip for clip in with_estimated_depth(lacking, source, estimator, config.cache.dir, ranks)}
@@ -134,7 +143,7 @@ def _with_depth(
 
 
 def _within(name: str, result: ScanResult) -> ScanResult:
-    """As a part of the mix's source of that name."""
+    """Returns the result with its ids and episodes prefixed by `name`, that of its source within a mix."""
 
     def renamed(clip: Clip) -> Clip:
         tiles = tuple(map(renamed, clip.tiles))

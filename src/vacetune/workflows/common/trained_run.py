@@ -1,4 +1,4 @@
-"""What a stored run learned."""
+"""Loads the weights that a stored run learned, from its adapter file or a checkpoint."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +29,11 @@ class TrainedRun:
 
     @classmethod
     def at(cls, path: Path, averaged: bool | None = None) -> "TrainedRun":
-        """From a finished run's folder, any run's `best` folder, or a checkpoint. `averaged` is as `ema.use`."""
+        """Loads the weights at `path`: a finished run's folder, any run's `best` folder, or a checkpoint.
+
+        `averaged` is `ema.use`: True for the moving average, False for the raw weights, and None for whichever the run
+        exports.
+        """
         folder = RunFolder.locate(path)
         record = folder.read_record()
         averaged = record.exports_average if averaged is None else averaged
@@ -61,23 +65,24 @@ class TrainedRun:
 
     @classmethod
     def of_file(cls, file: AdapterFile) -> "TrainedRun":
-        """Its folder holds no run, and its step is not known."""
+        """Loads a bare adapter file. In the result, `folder` holds no run, and `step` is 0 for unknown."""
         return cls(RunFolder(file.path.parent), file.read_record(), AdapterWeights.read(file.path, ours=True), 0)
 
     def warn_of_other_base_files(self, digests: dict[str, str]) -> None:
+        """Warns if the base model's `digests`, by part, differ from those that the run recorded."""
         if changed := [part for part, digest in digests.items() if digest != self.record.weights.get(part, digest)]:
             warn(f"The base model's {' and '.join(changed)} files differ from those that the run was trained on.")
 
 
 @dataclass(frozen=True)
 class TrainedExperts:
-    """One trained run, and for a model with two experts perhaps the run of the other."""
+    """One trained run and, for a model with two experts, optionally the run that trained the other."""
 
     primary: TrainedRun
     partner: TrainedRun | None = None
 
     def weights_for(self, expert: ModelConfig) -> AdapterWeights | None:
-        """None for an expert that neither run trained."""
+        """Returns the adapter weights for that expert, or None if neither run trained it."""
         runs = filter(None, (self.primary, self.partner))
         return next((run.weights for run in runs if run.record.expert == getattr(expert, "expert", None)), None)
 
@@ -85,7 +90,14 @@ class TrainedExperts:
 def open_experts(
     path: Path, partner_path: Path | None = None, takes_files: bool = False, averaged: bool | None = None
 ) -> TrainedExperts:
-    """`path` is whatever `TrainedRun.at` takes, the folder of a sweep over both experts, or else an adapter file."""
+    """Loads a trained run, and its partner if it has one, and checks that the two were trained alike.
+
+    Args:
+        path: Whatever `TrainedRun.at` takes, the folder of a sweep over both experts, or an adapter file.
+        partner_path: The run that trained the other expert.
+        takes_files: Whether a bare adapter file is accepted.
+        averaged: As for `TrainedRun.at`.
+    """
 
     def opened(path: Path) -> TrainedRun:
         if not (file := AdapterFile.at(path)):
@@ -118,13 +130,14 @@ def open_experts(
 
 
 def weights_at(path: Path) -> AdapterWeights:
-    """From an adapter file, or from any folder that `TrainedRun.at` takes."""
+    """Returns the adapter weights in a file, or in any folder that `TrainedRun.at` takes."""
     if path.is_dir() and RunFolder.locate(path).has_record:
         return TrainedRun.at(path).weights
     return AdapterWeights.read(path)
 
 
 def refuse_changes(problem: str, changes: list[str]) -> None:
+    """Raises a UserError that lists `changes` under the heading `problem`, if there are any."""
     if changes:
         lines = [f"  {line}" for line in changes]
         raise UserError("\n".join([f"{problem}:", *lines, "These settings must stay as they were in training."]))

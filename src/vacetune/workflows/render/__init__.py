@@ -1,4 +1,4 @@
-"""Rendering every frame of every clip in each look, as a batch job that can be killed and started again."""
+"""`vacetune render`, which renders every frame of every clip in each look, as a job that can be killed and resumed."""
 
 from pathlib import Path
 
@@ -16,9 +16,10 @@ from vacetune.workflows.render.record import record_settings
 def render(
     config: RunConfig, experts: TrainedExperts | None, order: RenderOrder, output_dir: Path
 ) -> list[ManifestRow]:
-    """Render what the order's folder lacks, and return its manifest. Every rank calls it.
+    """Renders the videos that the order's folder lacks, and returns its manifest. Every rank must call it.
 
-    Without `experts`, the config's model is used as it was published.
+    Without `experts`, the config's model is used as it was published. Videos go to `order.out`, and `output_dir` is the
+    job's own folder.
     """
     plan = RenderPlan.of(config, experts, order)
     ranks = plan.ranks

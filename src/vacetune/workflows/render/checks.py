@@ -1,4 +1,4 @@
-"""What a render refuses, and warns of, before it loads a model."""
+"""The checks that a render makes before it loads a model."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +19,7 @@ _UNKNOWN_TO_VACE = ("composite", "seg", "normal", "blur")
 
 
 def require_a_place(folder: RenderFolder, source: Source) -> None:
+    """Raises a UserError if the output folder lies within the data, or holds files that are not a render's."""
     if any(folder.path.resolve().is_relative_to(each.root.resolve()) for each in source.members.values()):
         raise UserError(f"out={folder.path} lies within the data, which is never written to. Choose another folder.")
     folder.require_ours()
@@ -27,7 +28,10 @@ def require_a_place(folder: RenderFolder, source: Source) -> None:
 def require_suitable(
     config: RunConfig, record: RunRecord | None, footage: Sequence[Footage], looks: Sequence[Look]
 ) -> None:
-    """Whether the looks can be made of this footage, and whether the run was trained for the job."""
+    """Checks that the looks can be made from this footage, and gives notices where the run wasn't trained for it.
+
+    Raises a UserError if a look needs an image that a clip lacks. `record` is None if there is no run.
+    """
     clips, members = [each.whole.first for each in footage], config.data.members
     for look in looks:
         if look.first_frame == "source" and (blind := [clip.id for clip in clips if "target" not in clip.layers]):
@@ -55,6 +59,7 @@ def require_suitable(
 
 
 def _warn_of_other_rates(config: RunConfig, record: RunRecord, footage: Sequence[Footage]) -> None:
+    """Gives a notice for each clip whose frame rate is more than 5% from every rate that the run trained at."""
     for clip in (each.whole.first for each in footage if each.whole.frames > 1):
         trained = record.data.rates or [config.frames.rate(clip)]
         if all(abs(clip.fps / rate - 1) > _SAME_RATE for rate in trained):
@@ -67,6 +72,7 @@ def _warn_of_other_rates(config: RunConfig, record: RunRecord, footage: Sequence
 
 
 def _warn_of_untrained_continuation(task: dict[str, Any], overlap: int, looks: Sequence[Look]) -> None:
+    """Gives a notice if the render continues from given frames in a way that the run's `task` didn't train."""
     if not task["weights"].get("continuation"):
         if overlap or any(look.first_frame for look in looks):
             notice(

@@ -1,4 +1,4 @@
-"""One start of a render: finding what is left to do, and sharing it among the ranks."""
+"""Runs a render: finds the videos that are left to do, and divides them among the ranks."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from vacetune.workflows.render.plan import RenderPlan
 
 @dataclass(frozen=True)
 class RenderJob:
-    """One start of a render, on one rank, in a folder that it has locked."""
+    """One rank's part in one invocation of a render, in a folder that the job has locked."""
 
     plan: RenderPlan
     pretrained: Pretrained
@@ -32,7 +32,7 @@ class RenderJob:
         return self.plan.folder
 
     def run(self) -> None:
-        """Collective. Render the videos that the folder lacks."""
+        """Renders the videos that the folder lacks. Every rank must call it."""
         ranks, videos, sampling = self.plan.ranks, self.plan.videos, self.plan.config.sampling
         finished = ranks.run_on_first(lambda: self._finished(videos))
         left = [video for video in videos if video.key not in finished]
@@ -55,7 +55,10 @@ class RenderJob:
             ranks.run_in_groups(lambda: pipeline.run((left[number] for number in queue), advance))
 
     def finish(self) -> list[ManifestRow]:
-        """Complete the datasets, and write the page. One rank calls it, once all have ended `run`."""
+        """Completes the datasets, writes the page and returns the manifest's rows.
+
+        One rank calls it, once all have returned from `run`.
+        """
         for look in self.plan.looks:
             self.plan.destination.finish(look.name)
         self.folder.remove_unfinished()
@@ -65,7 +68,7 @@ class RenderJob:
         return rows
 
     def _renderer(self, videos: Sequence[Video]) -> Renderer:
-        """Collective. Lays the model out for those videos, and encodes their prompts."""
+        """Returns a renderer laid out for those videos, and encodes their prompts. Every rank must call it."""
         config, pretrained = self.plan.config, self.pretrained
         tokens = max(tokens_of(video.footage.shape_in(video.look)) for video in videos)
         denoisers = Denoisers.fitted(
@@ -76,7 +79,10 @@ class RenderJob:
         return renderer_of(denoisers, pretrained.vae, pretrained.encodings.caption)
 
     def _finished(self, videos: Sequence[Video]) -> set[tuple[str, str]]:
-        """Drops the rows whose videos are gone or cut short. Refuses videos that were made from other footage."""
+        """Returns the keys of the finished videos, and drops manifest rows whose files are missing or truncated.
+
+        Raises a UserError if the folder holds videos that were made from other footage.
+        """
         self.folder.remove_unfinished()
         rows = self.plan.destination.intact(self.folder.rows())
         sources = {video.footage.whole.id: video.footage.whole.digest for video in videos}

@@ -1,4 +1,4 @@
-"""What a render is to make, worked out and checked before any model is opened."""
+"""Works out and checks the videos that a render is to make, before any model is opened."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,18 +24,18 @@ from vacetune.workflows.render.checks import require_a_place, require_suitable
 
 @dataclass(frozen=True)
 class RenderOrder:
-    """What to render, and where to."""
+    """The options of a render that are not in the config: its output folder, looks, limit and format."""
 
     out: Path
     looks_file: Path | None = None
     limit: int | None = None  # the most clips, or the most episodes of a LeRobot dataset
     names_data: bool = True  # the config's data was chosen for this job
-    as_lerobot: bool = False
+    as_lerobot: bool = False  # write LeRobot datasets, and not plain videos
 
 
 @dataclass(frozen=True)
 class RenderPlan:
-    """The videos of a job, and where they go. `render` carries it out, and `preflight` foretells its cost."""
+    """The videos of a job, and where they go. `render` carries it out, and `preflight` estimates its cost."""
 
     inputs: Inputs
     ranks: Ranks
@@ -47,7 +47,7 @@ class RenderPlan:
 
     @classmethod
     def of(cls, config: RunConfig, experts: TrainedExperts | None, order: RenderOrder) -> "RenderPlan":
-        """Collective. Reads the looks, scans the data, and refuses or warns of whatever would spoil the job."""
+        """Reads the looks, scans the data, checks the job and returns its plan. Every rank must call it."""
         folder, looks = RenderFolder(order.out), read_looks(order.looks_file) if order.looks_file else [DEFAULT_LOOK]
         if order.as_lerobot and not isinstance(config.data, LeRobot):
             raise UserError("format=lerobot copies the actions of one LeRobot dataset. Add data=lerobot data.root=DIR.")
@@ -67,11 +67,12 @@ class RenderPlan:
 
     @property
     def videos(self) -> list[Video]:
-        """With a clip's looks next to each other, because they share its decoding and its control's latents."""
+        """Every clip in every look. A clip's looks are adjacent, so that they reuse its plates and control latents."""
         return [Video(each, look) for each in self.footage for look in self.looks]
 
 
 def _destination_and_clips(inputs: Inputs, order: RenderOrder) -> tuple[Destination, list[WholeClip]]:
+    """Returns the destination for the order's format, and the full-length clips to render, up to its limit."""
     source = inputs.config.data
     if not (order.as_lerobot and isinstance(source, LeRobot)):
         return VideoFiles(order.out), whole_clips(inputs.clips)[: order.limit]

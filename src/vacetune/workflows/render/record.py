@@ -1,4 +1,4 @@
-"""Recording what a render's videos are made with, so that no folder ever holds videos of two settings."""
+"""Records the settings of a render's videos, so that no folder ever mixes videos of different settings."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,9 +14,9 @@ from vacetune.workflows.render.plan import RenderPlan
 
 
 def record_settings(plan: RenderPlan, weights: Mapping[str, str]) -> None:
-    """Write the folder's `render.json`. A folder that was rendered with any other settings is refused.
+    """Writes the folder's `render.json`, or raises a UserError if it was rendered with other settings.
 
-    `weights` has a digest for each part of the base model.
+    New looks may be added. `weights` has a digest for each part of the base model.
     """
     config, folder, record = plan.config, plan.folder, _record(plan, weights)
     stored = folder.read_record() or record
@@ -50,7 +50,7 @@ def _record(plan: RenderPlan, weights: Mapping[str, str]) -> RenderRecord:
 
 
 def _deciding_settings(config: RunConfig) -> dict[str, Any]:
-    """The part of the config's tree that decides videos, with each stacked LoRA's digest in place of its path."""
+    """Returns the part of the config tree that decides videos, with each stacked LoRA's digest for its path."""
     tree, memo, settings = config.as_tree(), Memo(config.cache.dir), dict[str, Any]()
     for key in config.marked_keys(Mark.DECIDES_VIDEOS):
         section, _, name = key.partition(".")

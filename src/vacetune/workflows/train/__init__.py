@@ -1,4 +1,4 @@
-"""Starting a training run: the quick checks, which come before anything heavy is imported."""
+"""`vacetune train`. This module makes the quick checks, which come before anything heavy is imported."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,10 +21,13 @@ def train(
     sweep: str | None = None,
     replayed: RunRecord | None = None,
 ) -> RunResult:
-    """Finetune into `run_dir`, or continue the run that is there. Every rank calls it.
+    """Finetunes into `run_dir`, or continues the run that is there, and returns its result. Every rank must call it.
 
-    `choices` gives the option of each config group, and is recorded so that later overrides can use those options'
-    keys. `sweep` names the run's group in W&B. `replayed` is the record of a run whose automatic choices are repeated.
+    Args:
+        choices: The option chosen for each config group. It is recorded so that later overrides can use those options'
+            keys.
+        sweep: The name of the run's group in W&B.
+        replayed: The record of a run whose automatic choices are repeated.
     """
     folder = RunFolder(run_dir.absolute())
     if config.sampling.loras and config.validation.every and config.validation.samples:

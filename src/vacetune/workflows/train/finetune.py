@@ -1,4 +1,4 @@
-"""A finetune from its record to its adapter."""
+"""Runs a finetune, from writing its record to writing its adapter."""
 
 import gc
 import secrets
@@ -45,7 +45,7 @@ PLATES_FOR_WANDB = 8
 
 @dataclass(frozen=True)
 class Finetune:
-    """One start of a run, on one rank, in a folder that this job has locked."""
+    """One rank's part in one invocation of a run, fresh or resumed, in a folder that the job has locked."""
 
     inputs: Inputs
     ranks: Ranks
@@ -62,7 +62,10 @@ class Finetune:
         return CheckpointManager(self.folder, self.config.checkpoint, self.config.trainer.steps)
 
     def run(self, stored: RunRecord | None, replayed: RunRecord | None) -> RunResult:
-        """`stored` is the record that the folder already holds."""
+        """Trains to the last step, writes the adapter and report, and returns the result. Every rank must call it.
+
+        `stored` is the record that the folder already holds, if any. `replayed` is as for `train`.
+        """
         config, folder = self.config, self.folder
         pretrained = Pretrained.open(self.inputs, self.ranks, folder.path)
         initial = self._initial_weights(pretrained)
@@ -92,7 +95,7 @@ class Finetune:
         return record.result
 
     def _choose_layout(self, pretrained: Pretrained, record: RunRecord, earlier: RunRecord) -> Layout:
-        """Repeats the choices in `earlier` where they still apply, and notes the outcome in `record`."""
+        """Returns the memory layout, repeating the choices in `earlier` that still apply, and notes it in `record`."""
         config, shapes, vae = self.config, self.inputs.plan.buckets, pretrained.vae
         layout = choose_layout(config, denoiser_files(pretrained.folder, config.model), shapes, self.ranks, earlier)
         layout.set_budgets_of(vae, encodes_at_each_step=not config.cache.enabled)
@@ -109,7 +112,11 @@ class Finetune:
         initial: AdapterWeights | None,
         wandb: WandbRun | None,
     ) -> None:
-        """If the cache is lost on the way, the denoiser makes room for the encoders, and is then loaded again."""
+        """Fills the cache, loads the model and its checkpoint, and runs the training loop.
+
+        If the cache is lost on the way, it saves a checkpoint, unloads the denoiser to free memory for the encoders,
+        and starts over from that step. A second loss at the same step is raised.
+        """
         step, lost_at, tracker = record.starts[-1].from_step, None, None
         while True:
             fill_for_training(pretrained, self.inputs, after_step=step)
@@ -134,7 +141,7 @@ class Finetune:
             pretrained.vae.release()
 
     def _begin(self, record: RunRecord, wandb: WandbRun | None) -> Tracker:
-        """Mark the run as under way, and open its logs."""
+        """Marks the run as under way, and returns the tracker that writes its logs."""
         step = record.starts[-1].from_step
         self.ranks.run_on_first(lambda: self._mark_unfinished(record))
         tracker = Tracker(self.folder.metrics, self.ranks, wandb, step)
@@ -159,7 +166,7 @@ class Finetune:
         loop.train(state, loader, validator, self.checkpoints, tracker)
 
     def _initial_weights(self, pretrained: Pretrained) -> AdapterWeights | None:
-        """What `adapter.init` names, checked against the model."""
+        """Returns the weights that `adapter.init` names, checked against the model, or None if it is unset."""
         config = self.config
         if config.adapter.init is None:
             return None
@@ -191,6 +198,7 @@ class Finetune:
         )
 
     def _start(self, step: int, changes: list[str]) -> RunStart:
+        """Returns the record's entry for this invocation, which continues from `step`."""
         return RunStart(
             time=datetime.now(UTC).isoformat(timespec="seconds"),
             from_step=step,
@@ -202,7 +210,10 @@ class Finetune:
         )
 
     def _starting_step(self, stored: RunRecord | None, changes: list[str]) -> int:
-        """The step of the checkpoint to continue from, or 0. A run that has lost its progress is refused."""
+        """Returns the step of the checkpoint to continue from, or 0.
+
+        Raises a UserError if the run has lost its checkpoints or its record.
+        """
         folder = self.folder
         if stored is None:
             if step_dirs(folder.checkpoints_dir) or folder.adapter_file.exists():
@@ -222,13 +233,17 @@ class Finetune:
         return step
 
     def _mark_unfinished(self, record: RunRecord) -> None:
-        """An adapter in the folder means that the run has finished, so a run that is extended renames its old one."""
+        """Writes the record, and renames the old adapter of a finished run that is being extended.
+
+        The adapter is renamed because its presence in the folder means that the run has finished.
+        """
         if self.folder.adapter_file.exists():
             self.folder.adapter_file.rename(self.folder.earlier_adapter_file(record.starts[-2].to_step))
         self.folder.write_record(record)
 
     @contextmanager
     def _wandb(self, record: RunRecord) -> Iterator[WandbRun | None]:
+        """Yields the W&B run, or None if W&B is off or this is not the first rank."""
         logger, run_dir = self.config.logger, self.folder.path
         if not (isinstance(logger, Wandb) and self.ranks.is_main):
             yield None
@@ -243,6 +258,7 @@ class Finetune:
             wandb.finish(failed)
 
     def _log_first_plates(self, wandb: WandbRun) -> None:
+        """Logs contact sheets of the first step's samples to W&B."""
         dataset = self.inputs.dataset
         recipes = [sample.recipe for sample in self.inputs.plan.samples_of(1)[:PLATES_FOR_WANDB]]
         sheets = [(contact_sheet(dataset[recipe], dataset.control.channels), recipe.caption) for recipe in recipes]
@@ -250,7 +266,7 @@ class Finetune:
 
 
 def _denoiser_of(pretrained: Pretrained, state: TrainState, layout: Layout, expert: ModelConfig) -> Denoiser:
-    """The model under training; or the other expert of a pair, loaded just for sampling and kept on the host."""
+    """Returns the denoiser under training, or loads a pair's other expert for sampling, streamed from the host."""
     if expert == pretrained.config.model:
         return state.denoiser
     storage = replace(pretrained.storage, stream_blocks=True)

@@ -1,4 +1,4 @@
-"""What a finished run leaves in its folder, and what is said of it."""
+"""Writes a finished run's adapter, report and record, and prints its summary."""
 
 import math
 
@@ -15,7 +15,7 @@ from vacetune.wan.adapters.adapter_file import AdapterWeights
 
 
 def write_results(folder: RunFolder, config: RunConfig, record: RunRecord) -> RunResult:
-    """Write the report, the adapter and the finished record. The adapter is made from the last checkpoint."""
+    """Writes the report, the finished record and an adapter from the last checkpoint, and returns the result."""
     trainable = checkpoint_io.read_weights(step_dirs(folder.checkpoints_dir)[-1], config.ema.is_used)
     weights = AdapterWeights.from_training(trainable, config.adapter)
     rows, steps = folder.metrics.rows(), config.trainer.steps
@@ -29,7 +29,7 @@ def write_results(folder: RunFolder, config: RunConfig, record: RunRecord) -> Ru
 
 
 def describe_results(folder: RunFolder, record: RunRecord) -> None:
-    """Print a finished run's scores, its files and the commands to try next."""
+    """Prints a finished run's scores, its files and the commands to try next."""
     rows = folder.metrics.rows()
     scores = first_and_last(rows)
     console.say(f"\nFinished {console.counted(record.config['trainer']['steps'], 'step')}.", "bold")
