@@ -127,6 +127,14 @@ def test_long_clips_are_drawn_and_covered_by_their_length_when_asked():
     assert "span 100% of the frames" in run_in("check", "check", *words, "data.by_length=true").text
 
 
+def test_a_member_of_a_mix_draws_its_clips_by_length_when_asked():
+    dataset(lengths=(10, 90), root="home/real")
+    for by_length, expected in (("false", 0.5), ("true", 0.9)):
+        mix(f"real: {{data: lerobot, root: real, val_fraction: 0, by_length: {by_length}}}")
+        drawn = samples(inputs(*MIX), 25)
+        assert np.mean([recipe.clip.frames == 90 for recipe in drawn]) == pytest.approx(expected, abs=0.02)
+
+
 @pytest.mark.long
 def test_real_sources_train_together(real):
     Path("mix.yaml").write_text(

@@ -112,7 +112,9 @@ def test_a_subset_is_renumbered_and_mapped_to_its_source(run, echo, version):
     if version != "v2.1":
         found = json.loads(Path(out, "meta/stats.json").read_text())
         assert found["action"]["mean"] == pytest.approx(np.mean(rows["action"].to_pylist(), axis=0))
+        assert found["action"]["std"] == pytest.approx(np.std(rows["action"].to_pylist(), axis=0))
     if version == "v3.0":
+        assert [(row["dataset_from_index"], row["dataset_to_index"]) for row in episodes_of(out)] == [(0, 8), (8, 17)]
         assert found[WRIST]["mean"][0] == [[pytest.approx((8 * 40 + 9 * 80) / 17 / 255)]]
 
 
