@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: train test test-long test-full-size test-cluster test-lerobot lint gpu-check
+.PHONY: train test test-all test-long test-full-size test-cluster test-lerobot lint gpu-check
 
 train: $(READY)
 	$(BIN)/python train.py $(ARGS)
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadscope -m "not (long or full_size or cluster or lerobot)" $(ARGS)
+
+test-all: $(READY) .venv-lerobot/.installed
+	$(BIN)/python -m pytest -n 2 --dist loadscope $(ARGS)
 
 test-long: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadscope -m long $(ARGS)

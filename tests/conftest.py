@@ -16,9 +16,32 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(scope="session")
-def demo(tmp_path_factory):
+def common_folder(tmp_path_factory):
+    """A folder that all workers of this pytest session see."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
+@pytest.fixture(scope="session")
+def trained_once(common_folder):
+    """Returns the folder of the run with a given name and overrides, which the first worker to ask trains."""
+    from filelock import FileLock
+
+    from tests.support.cli import train
+
+    def folder_of(name, *words):
+        with FileLock(common_folder / f"{name}.lock"):
+            if not (common_folder / name / "adapter.safetensors").exists():
+                train(common_folder / name, *words)
+        return common_folder / name
+
+    return folder_of
+
+
+@pytest.fixture(scope="session")
+def demo(common_folder):
     """Overrides for a quick run on three demo episodes."""
-    home = tmp_path_factory.mktemp("demo")
+    home = common_folder / "demo"
     return [
         f"cache.dir={home / 'cache'}",
         f"data.root={home / 'bundles'}",
@@ -38,19 +61,15 @@ def demo(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def finished(demo, tmp_path_factory):
+def finished(demo, trained_once):
     """An unbroken run of `demo`. Tests only read it."""
-    from tests.support.cli import train
-
-    return train(tmp_path_factory.mktemp("finished"), *demo).folder
+    return trained_once("finished", *demo)
 
 
 @pytest.fixture(scope="session")
-def continuing(demo, tmp_path_factory):
+def continuing(demo, trained_once):
     """The same, trained to continue from given frames."""
-    from tests.support.cli import train
-
-    return train(tmp_path_factory.mktemp("continuing"), *demo, "task=episodes", "validation.every=0").folder
+    return trained_once("continuing", *demo, "task=episodes", "validation.every=0")
 
 
 @pytest.fixture

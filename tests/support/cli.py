@@ -2,12 +2,14 @@
 
 import io
 import json
+import pickle
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.hydra import Hydra
 from safetensors.torch import load_file
 
@@ -21,6 +23,19 @@ from vacetune.workflows.common.inputs import open_inputs
 Hydra.get_mode = lambda *_, **__: None
 
 ROOT = Path(__file__).parents[2]
+_load_file, _loaded_files = FileConfigSource.load_config, {}
+
+
+def _load_file_once(source, name):
+    """Our own config files don't change while the tests run, and parsing them is a third of a composition."""
+    if not Path(source.path).is_relative_to(ROOT / "conf"):
+        return _load_file(source, name)
+    if (key := (source.provider, source.path, name)) not in _loaded_files:
+        _loaded_files[key] = pickle.dumps(_load_file(source, name))
+    return pickle.loads(_loaded_files[key])
+
+
+FileConfigSource.load_config = _load_file_once
 QUICK = ["logger=none", "trainer.steps=2", "trainer.batch_size=2", "validation.samples=0", "validation.levels=1"]
 
 

@@ -61,9 +61,7 @@ def launch(*words, ranks=1, ok=True, main=driver.main, frozen=(), **environment)
     """
     context = multiprocessing.get_context("forkserver")
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # the fork server imports before it is told our path
-    context.set_forkserver_preload(
-        [__name__, "vacetune.workflows.train.finetune", "transformers.models.auto.tokenization_auto"]
-    )
+    context.set_forkserver_preload([__name__, "tests.support.warm"])
     with tempfile.NamedTemporaryFile("r") as log:
         arguments = [
             (main, list(map(str, words)), each, Path.cwd(), log.name) for each in rank_environments(ranks, environment)

@@ -1,7 +1,6 @@
 """Pays for the imports once, and then forks the ranks of each job that it reads from its input."""
 
 import faulthandler
-import gc
 import json
 import multiprocessing
 import os
@@ -16,14 +15,12 @@ SECONDS = 900
 
 
 def import_without_starting_cuda():
-    """A process that has asked for the number of cards can't use them after a fork."""
+    """A process that has asked for the number of GPUs can't use them after a fork."""
     real, answers = torch.cuda.is_available, [False]
     torch.cuda.is_available = lambda: answers[0] if answers else real()
-    for name in ("tests.support.driver", "vacetune.workflows.train.finetune"):
-        import_module(name)
+    import_module("tests.support.warm")
     answers.clear()
     torch.cuda.is_available = real
-    gc.freeze()
 
 
 def work(job, rank):

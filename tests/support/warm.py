@@ -1,0 +1,22 @@
+"""Importing this pays for all that a command imports on first use, so that forked processes needn't."""
+
+import gc
+import pkgutil
+from importlib import import_module
+
+from hydra.core.plugins import Plugins
+
+from vacetune.cli import commands
+
+for name in (
+    "tests.support.driver",
+    "tests.support.cli",
+    "vacetune.workflows.train.finetune",
+    "transformers.models.auto.tokenization_auto",
+    "torch.distributed.fsdp",
+    *(f"{commands.__name__}.{command.name}" for command in pkgutil.iter_modules(commands.__path__)),
+):
+    import_module(name)
+Plugins.instance()
+# A forked process would otherwise copy each page that its first garbage collection looks at.
+gc.freeze()
