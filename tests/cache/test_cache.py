@@ -15,7 +15,8 @@ from tests.support.media import BUNDLES, bundle, encode, noise, window
 from vacetune.cache.store import TensorStore
 from vacetune.data.plan import Plan
 from vacetune.training import loop
-from vacetune.wan.encoders import video as encoders
+from vacetune.wan.encoders import text as text_encoder
+from vacetune.wan.encoders import video as video_encoder
 from vacetune.wan.settings import MINI_FOLDER
 
 
@@ -88,7 +89,8 @@ def test_null_variants_make_other_draws(demo, finished):
 @pytest.mark.long
 def test_after_the_cache_command_training_loads_no_encoder(demo, monkeypatch):
     run_in("fill", "cache", *demo, "cache.dir=cache")
-    monkeypatch.setattr(encoders, "load_weights", None)
+    for encoder in (text_encoder, video_encoder):
+        monkeypatch.setattr(encoder, "load_weights", None)
     assert len(column(train("run", *demo, "cache.dir=cache", "validation.samples=0").folder, "train/loss")) == 6
 
 
@@ -111,7 +113,7 @@ def test_a_cache_that_is_deleted_during_a_run_is_mended_in_one_pass_with_no_deno
 ):
     """After step 2 validation meets the loss, and after the others the loader does."""
     run_in("fill", "cache", *demo, "cache.dir=cache")
-    train_step, load_weights, denoisers, loads = loop.train_step, encoders.load_weights, [], []
+    train_step, load_weights, denoisers, loads = loop.train_step, video_encoder.load_weights, [], []
 
     def delete_and_step(state, *rest):
         denoisers.append(weakref.ref(state.denoiser))
@@ -124,7 +126,8 @@ def test_a_cache_that_is_deleted_during_a_run_is_mended_in_one_pass_with_no_deno
         load_weights(module, *rest)
 
     monkeypatch.setattr(loop, "train_step", delete_and_step)
-    monkeypatch.setattr(encoders, "load_weights", note_and_load)
+    for encoder in (text_encoder, video_encoder):
+        monkeypatch.setattr(encoder, "load_weights", note_and_load)
     outcome = train("run", *demo, "cache.dir=cache", "trainer.workers=0", "validation.samples=0")
     assert loads == [False, False] and f"Step {step + 1} is saved" in outcome.text
     assert mini.relative_error(adapter("run"), adapter(finished)) == 0

@@ -103,6 +103,9 @@ def _server():
         "TORCH_CUDNN_V8_API_DISABLED": "1",
         "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        # No kernel ever runs here, so optimising them would only take time.
+        "DISABLE_PTXAS_OPT": "1",
+        "TRITON_DISABLE_LINE_INFO": "1",
     }
     command = [sys.executable, "-m", "tests.support.null_gpu.server"]
     return subprocess.Popen(

@@ -19,6 +19,8 @@ def import_without_starting_cuda():
     real, answers = torch.cuda.is_available, [False]
     torch.cuda.is_available = lambda: answers[0] if answers else real()
     import_module("tests.support.warm")
+    import_module("torch._inductor.compile_fx")
+    torch._inductor.config.triton.autotune_pointwise = False  # it would compile each kernel several times, to time them
     answers.clear()
     torch.cuda.is_available = real
 
