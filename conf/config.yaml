@@ -27,7 +27,7 @@ data:
   by_length: false  # draw and cover each clip in proportion to its length
   depth_model: null  # a transformers depth model, by hub name or folder, for data that has no depth
   depth_model_output: auto  # inverse (near is large) or metric; auto goes by the model's config
-  reading_rules: null  # null is the newest (2), or those that a stored run began with
+  reading_rules: null  # null is the newest (3), or those that a stored run began with
 
 frames:
   count: null  # 4k+1; null is the most, up to the model's own, that most clips fill
@@ -125,10 +125,13 @@ run: null
 runs: null  # for `compare`, as in [outputs/first,outputs/second]
 partner: null  # the run of the other expert
 clips: null  # `sample`, `evaluate` and `render` take at most this many
+episodes: null  # the episodes to render, as names or patterns like data.val_episodes; null is all
 all_clips: false  # true has the first two take the clips that the run trained on too
 long_clips: 4  # `evaluate` renders at most this many over several windows, for their seams and drift
 looks: null  # the YAML file of the looks to render in
 format: null
+merge: false  # with format=lerobot, write one dataset for all looks
+originals: true  # whether a merged dataset also holds the source's own episodes
 out: null
 variant: 0  # of the training clips that `plates` shows; null shows them as validation would
 rgb: null

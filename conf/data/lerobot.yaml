@@ -7,3 +7,4 @@ data:
   cameras: null  # a list of feature names; null is all
   depth_features: null  # one for each camera, in order; null matches them by name, and [] uses none
   caption: null  # for an episode whose task has no words
+  force_caption: false  # true gives data.caption to every episode, whatever its task

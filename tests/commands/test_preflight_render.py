@@ -5,10 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.rendering.test_render import looks
 from tests.support import driver, null_gpu
 from tests.support.cli import run_in, vacetune
-from tests.support.episodes import episode, manifest, render, videos
+from tests.support.episodes import episode, looks, manifest, render, videos
 from tests.support.lerobot import LEROBOT, dataset
 from tests.support.processes import launch
 from vacetune.preflight.render_timing import DeviceTimes, HostCost

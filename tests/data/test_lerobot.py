@@ -2,6 +2,8 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tests.support.cli import QUICK, inputs, record, run_in, train
@@ -89,9 +91,9 @@ def test_missing_videos_are_listed_and_can_be_skipped(demo):
     ("change", "cause"),
     [
         ({"from_timestamp": 6 / 30, "to_timestamp": 14 / 30}, "overlaps episode 0"),
-        ({"from_timestamp": 7.5 / 30}, "overlaps|whole frames"),
-        ({"to_timestamp": 14 / 30}, "whole frames"),
-        ({"from_timestamp": 24 / 30, "to_timestamp": 32 / 30}, "which has 24"),
+        ({"from_timestamp": 7.5 / 30}, "8 rows and 7 frames"),
+        ({"to_timestamp": 14 / 30}, "has lost frames"),
+        ({"from_timestamp": 24 / 30, "to_timestamp": 32 / 30}, "is in doubt.* which has 24"),
     ],
 )
 def test_times_that_would_take_in_a_neighbours_frames_are_a_fault(change, cause):
@@ -105,16 +107,16 @@ def test_a_length_that_the_rows_or_the_video_do_not_have_is_a_fault():
     path = root / "meta/episodes.jsonl"
     path.write_text(path.read_text().replace('"length": 7', '"length": 6').replace('"length": 9', '"length": 10'))
     text = check(status=1)
-    assert "has 7 rows of episode 0" in text and "has 9 frames, and the metadata gives it 10" in text
+    assert "has 7 rows of episode 0" in text and "has 9 rows of episode 2, and the metadata gives it 10" in text
 
 
 def test_late_timestamps_and_a_task_without_words_are_said():
     dataset(late=1)
-    edit_episodes(lambda rows: rows[0].update(tasks=[" |  | "]))
+    pq.write_table(pa.table({"task_index": [0, 1], "task": [" |  | ", "Task B."]}), "robot/meta/tasks.parquet")
     text = check()
-    assert "Row i is still taken to be its frame i" in text and "Set data.caption" in text
+    assert "row i is taken to be its frame i" in text and "Set data.caption" in text
     opened = inputs(*LEROBOT, "data.caption=A robot.")
-    assert [clip.caption for clip in opened.clips] == ["A robot.", "Task B.", "Task A."]
+    assert [clip.caption for clip in opened.clips] == ["A robot.", "Task B.", "A robot."]
     assert np.array_equal(opened.dataset[opened.dataset.plain_recipe(opened.clips[1])].target, frames_of(1, 5))
 
 

@@ -1,14 +1,12 @@
 import json
-import os
-import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.support import driver
-from tests.support.cli import QUICK, ROOT, inputs, train
-from tests.support.episodes import manifest, render
+from tests.support.cli import QUICK, inputs, train
+from tests.support.episodes import files, manifest, render
 from tests.support.lerobot import (
     CAMERAS,
     DEPTH,
@@ -26,7 +24,7 @@ from tests.support.lerobot import (
 )
 from tests.support.media import decode
 from tests.support.processes import launch
-from vacetune.wan.encoders.video import VideoEncoder
+from tests.support.recordings import formats
 
 AS_LEROBOT = [*LEROBOT, "format=lerobot"]
 
@@ -41,19 +39,6 @@ def run(tmp_path_factory):
         "task=episodes",
     ]
     return train(home / "run", *QUICK, *LEROBOT, *words, "validation.every=0", "sampling.steps=1").folder
-
-
-@pytest.fixture
-def echo(monkeypatch):
-    """A model that gives back its control, which is the source in grey."""
-    seen, real = [], VideoEncoder.encode_control
-    monkeypatch.setattr(VideoEncoder, "encode_control", lambda vae, x: seen.append(x.control) or real(vae, x))
-    monkeypatch.setattr(VideoEncoder, "decode", lambda vae, latents: seen[-1].copy())
-    return "render.anchor=false"
-
-
-def files(root):
-    return {path.relative_to(root).as_posix(): path.read_bytes() for path in Path(root).rglob("*") if path.is_file()}
 
 
 def assert_is_the_grey_source(video, episode, length, camera=0):
@@ -71,7 +56,7 @@ def test_only_the_rendered_frames_and_their_statistics_change(run, echo, version
     assert files("robot") == before and not Path("out/.unfinished").exists()
     assert rows_of(out).drop([TOP] * images).equals(rows_of("robot").drop([TOP] * images))
     assert (info["codebase_version"], info["mine"], info["total_frames"]) == (version, {"a": [1]}, 24)
-    assert images or info["features"][TOP]["info"] == {"video.codec": "h264", "video.pix_fmt": "yuv420p", "mine": 1}
+    assert info["features"] == info_of("robot")["features"] and formats(out) == formats("robot")
     assert info.get("total_videos") == {"v3.0": None}.get(version, 0 if images else 9)
     copied = [name for name in before if WRIST in name or DEPTH in name or "modality" in name or "tasks" in name]
     assert len(copied) > 1 and all(files(out)[name] == before[name] for name in copied)
@@ -139,9 +124,9 @@ def test_a_dataset_is_complete_or_not_there(run):
     assert "2 of 6 videos are already done" in render(run, *AS_LEROBOT, out="killed")
     assert files("killed/default") == files("out/default")
     Path("killed", manifest("killed")[3]["path"]).unlink()
+    Path("killed", manifest("killed")[4]["path"]).write_bytes(b"cut short")
     assert "5 of 6 videos are already done" in render(run, *AS_LEROBOT, out="killed")
     assert files("killed/default") == files("out/default")
-    assert "episodes: 3" in render(run, *AS_LEROBOT, "clips=1", status=1)
     assert "format: lerobot -> mp4" in render(run, *LEROBOT, status=1)
 
 
@@ -155,42 +140,3 @@ def test_what_the_source_lacks_leaves_no_hole(run):
     assert f"no video at all of {SIDE}" in text and "left out: episode_000001" in text
     assert len(inputs("data=lerobot", "data.root=out/default").clips) == 4
     assert "Add data=lerobot" in render(run, "format=lerobot", out="no", status=1)
-
-
-def opened_by_lerobot(root):
-    """By lerobot itself, in the environment that `make test-lerobot` installs."""
-    home = Path(os.environ.get("VACETUNE_LEROBOT", ROOT / ".venv-lerobot"))
-    release = "0.4.4" if info_of(root)["codebase_version"] == "v3.0" else "0.3.3"
-    environment = os.environ | {"PYTHONPATH": str(home / release), "HF_HOME": str(Path("hf").absolute())}
-    command = [home / "bin/python", ROOT / "tests/lerobot_oracle/read.py", root, "read.npz"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return np.load("read.npz")
-
-
-@pytest.mark.lerobot
-@pytest.mark.parametrize(
-    ("version", "images", "late"), [("v2.1", False, 0), ("v2.0", True, 0), ("v3.0", False, 1), ("v3.0", True, 0)]
-)
-def test_lerobot_opens_the_result_and_returns_our_frames_with_the_original_actions(run, version, images, late):
-    dataset(version, cameras=(TOP, WRIST), images=images, late=late)
-    render(run, *AS_LEROBOT, "data.grid=true", "clips=2")
-    read = opened_by_lerobot("out/default")
-    assert np.array_equal(read["action"], rows_of("robot")["action"].to_pylist()[:15])
-    for camera in (TOP, WRIST):
-        ours = np.concatenate([pictures_of("out/default", episode, camera) for episode in range(2)])
-        assert np.abs(read[camera].astype(int) - ours).mean(axis=(1, 2, 3)).max() < 1.5
-        assert np.abs(np.diff(ours.astype(int), axis=0)).mean(axis=(1, 2, 3)).max() > 3
-
-
-@pytest.mark.lerobot
-@pytest.mark.parametrize("name", ["g1_v21", "tiny_v30"])
-def test_a_real_dataset_goes_through_both_commands_and_opens_in_lerobot(real, name):
-    source = real / "lerobot" / name
-    words = ["data=lerobot", f"data.root={source}", "data.on_error=skip"]
-    train("run", *QUICK, *words, "task=episodes", "validation.every=0", "frames.count=17")
-    render("run", *words, "format=lerobot", "sampling.steps=1")
-    read, camera = opened_by_lerobot("out/default"), manifest()[0]["camera"]
-    assert np.array_equal(read["action"], rows_of(source)["action"].to_pylist())
-    first = pictures_of("out/default", 0, camera)
-    assert np.abs(read[camera][: len(first)].astype(int) - first[:, :64, :96]).mean() < 1.5

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.rendering.test_render import counting, looks
+from tests.rendering.test_render import counting
 from tests.support import driver
-from tests.support.episodes import episode, manifest, render, videos
+from tests.support.episodes import episode, looks, manifest, render, videos
 from tests.support.processes import launch
 from vacetune.data.dataset import PlateDataset
 from vacetune.errors import UserError

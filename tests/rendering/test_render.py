@@ -11,7 +11,7 @@ from PIL import Image
 
 from tests.support import driver
 from tests.support.cli import QUICK, run_in, train, vacetune
-from tests.support.episodes import episode, manifest, render, videos
+from tests.support.episodes import episode, looks, manifest, render, videos
 from tests.support.media import decode, encode, flat, noise
 from tests.support.processes import launch
 from vacetune.rendering import page
@@ -19,13 +19,6 @@ from vacetune.rendering.folder import ManifestRow, RenderFolder
 from vacetune.wan.encoders.video import VideoEncoder
 from vacetune.workflows import sample
 from vacetune.workflows.common import denoisers
-
-TWO_LOOKS = "- name: wood\n  prompt: Wood. {caption}\n  seed: 1\n- name: own\n  reference: source\n"
-
-
-def looks(text=TWO_LOOKS):
-    Path("looks.yaml").write_text(text)
-    return "looks=looks.yaml"
 
 
 def counting(monkeypatch, owner, name):
@@ -168,7 +161,7 @@ def test_a_folder_made_otherwise_is_refused_and_left_alone(continuing, words, ca
     episode(frames=5)
     episode(frames=5, number=1, root="other")
     render(continuing, looks())
-    Path("changed.yaml").write_text(TWO_LOOKS.replace("Wood", "Steel"))
+    Path("changed.yaml").write_text(Path("looks.yaml").read_text().replace("Wood", "Steel"))
     before, rows = videos(), manifest()
     words = [word.replace("CHECKPOINT", f"{continuing}/checkpoints/step-000004") for word in words]
     assert cause in render(continuing, looks(), *words, status=1)

@@ -31,3 +31,12 @@ def manifest(out="out"):
 
 def videos(out="out"):
     return {path.relative_to(out).as_posix(): path.read_bytes() for path in Path(out).rglob("*.mp4")}
+
+
+def files(root):
+    return {path.relative_to(root).as_posix(): path.read_bytes() for path in Path(root).rglob("*") if path.is_file()}
+
+
+def looks(text="- name: wood\n  prompt: Wood. {caption}\n  seed: 1\n- name: own\n  reference: source\n"):
+    Path("looks.yaml").write_text(text)
+    return "looks=looks.yaml"

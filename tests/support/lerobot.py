@@ -191,4 +191,6 @@ def pictures_of(root, episode, camera):
         return np.stack([np.asarray(Image.open(io.BytesIO(cell["bytes"]))) for cell in cells])
     places = {key: row.get(f"videos/{camera}/{key}") for key in ("chunk_index", "file_index")}
     path = info["video_path"].format(**places, episode_chunk=0, episode_index=episode, video_key=camera)
-    return decode(Path(root, path))[round(30 * row.get(f"videos/{camera}/from_timestamp", 0)) :][: row["length"]]
+    return decode(Path(root, path))[round(info["fps"] * row.get(f"videos/{camera}/from_timestamp", 0)) :][
+        : row["length"]
+    ]

@@ -16,7 +16,7 @@ class Command(NamedTuple):
     is_inference: bool = False  # it runs a trained model, perhaps on data other than the run's own
 
 
-RENDER_ARGUMENTS = ("run", "looks", "format", "partner", "clips", "all_clips", "out")
+RENDER_ARGUMENTS = ("run", "looks", "format", "merge", "originals", "episodes", "partner", "clips", "all_clips", "out")
 COMMANDS = {
     "train": Command(
         "Check the data, fill the cache, finetune", "model=vace_1_3b data=bundles data.root=DIR", (), ("resume",)

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import NonNegativeInt, PositiveInt
 
 from vacetune.data.bundling.settings import BundleConfig
-from vacetune.settings import Settings, Text, UserPath
+from vacetune.settings import Names, Settings, Text, UserPath
 
 
 class Arguments(Settings):
@@ -19,10 +19,13 @@ class Arguments(Settings):
     runs: tuple[UserPath, ...] | None
     partner: UserPath | None
     clips: PositiveInt | None
+    episodes: Names
     all_clips: bool
     long_clips: NonNegativeInt
     looks: UserPath | None
     format: Literal["diffusers", "comfyui", "diffsynth", "merged", "lerobot"] | None
+    merge: bool
+    originals: bool
     out: UserPath | None
     variant: NonNegativeInt | None
     rgb: UserPath | None

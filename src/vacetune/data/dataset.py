@@ -15,7 +15,7 @@ from vacetune.data.fit import View
 from vacetune.data.frames import FramePolicy
 from vacetune.data.geometry import normals_from_inverse_depth
 from vacetune.data.grid import tiled
-from vacetune.data.identity import contents_digest
+from vacetune.data.identity import files_digest
 from vacetune.data.letterbox import CENTRED, Letterbox
 from vacetune.data.media.stills import read_still
 from vacetune.data.media.video import read_frames
@@ -226,7 +226,7 @@ def require_unchanged(clip: Clip) -> None:
     Otherwise new pixels would be stored under the digest of the old ones.
     """
     for each in clip.tiles or [clip]:
-        if each.paths and stamp(each.paths) != each.stamp and contents_digest(each) != each.digest:
+        if each.paths and stamp(each.paths) != each.stamp and files_digest(each) != each.files_digest:
             raise UserError(f"The files of {each.id} changed after they were checked. Start again.")
 
 

@@ -7,17 +7,23 @@ from vacetune.data.media.inspection import inspect_video
 from vacetune.data.shared_files import once
 from vacetune.data.types import DEPTH_LAYERS, Clip
 from vacetune.storage.files import digest, file_digest
-from vacetune.storage.memo import Memo
+from vacetune.storage.memo import Memo, stamp
 
 DIGEST_VERSION = 2
 _VERSION_1_SEEK_SPACING = 32
 
 
-def contents_digest(clip: Clip) -> str:
+def fingerprinted(clip: Clip) -> Clip:
+    """Returns a clip that a source has just inspected, with its digests and its stamp filled in."""
+    of_files = files_digest(clip)
+    own = digest([clip.pixel_digest, sorted(clip.layers)]) if clip.pixel_digest else of_files
+    return replace(clip, digest=own, files_digest=of_files, stamp=stamp(clip.paths))
+
+
+def files_digest(clip: Clip) -> str:
     """Returns a digest of the clip's file contents, layers and details. It covers no path, caption or seek hint."""
     files = {role: _digest_of(path) for role, path in clip.files.items()}
-    own = digest([files, list(map(_digest_of, clip.references)), sorted(clip.layers - _estimated(clip)), clip.details])
-    return with_estimate(own, clip.estimated_depth) if clip.estimated_depth else own
+    return digest([files, list(map(_digest_of, clip.references)), sorted(clip.layers - _estimated(clip)), clip.details])
 
 
 def with_estimate(own_digest: str, depth_file: Path) -> str:
@@ -52,4 +58,5 @@ def _version_1_digest(clip: Clip) -> str:
     for role in clip.seek_hints:
         video = inspect_video(clip.files[role], seek_spacing=_VERSION_1_SEEK_SPACING)
         details[role] = details[role] | {"landmarks": video.seek_points}
-    return contents_digest(replace(clip, details=details))
+    own = files_digest(replace(clip, details=details))
+    return with_estimate(own, clip.estimated_depth) if clip.estimated_depth else own

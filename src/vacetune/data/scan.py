@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from vacetune.console import counted, warn, with_progress
-from vacetune.data.identity import contents_digest
+from vacetune.data.identity import fingerprinted
 from vacetune.data.shared_files import sharing
 from vacetune.data.sources.base import Source
 from vacetune.data.types import Clip, Entry
@@ -20,7 +20,7 @@ from vacetune.storage.memo import Memo, stamp
 from vacetune.threads import cores, prefetch_map
 
 # Raise it when a source's checks or its Clips change, so that remembered results are not used.
-SCAN_VERSION = 5
+SCAN_VERSION = 6
 _CLIPS = TypeAdapter(list[Clip])
 
 
@@ -53,9 +53,11 @@ def scan(source: Source, entries: Sequence[Entry], layers: frozenset[str], memo:
     def inspected(entry: Entry, wanted: frozenset[str]) -> Any:
         before = stamp(entry.files.values())
         with gathering() as notices:
-            clips = [_fingerprinted(clip) for clip in source.inspect(entry, wanted)]
+            clips = [fingerprinted(clip) for clip in source.inspect(entry, wanted)]
         if stamp(entry.files.values()) != before:
-            raise UserError(f"The files of {entry.id} changed while they were read. Start again when they are whole.")
+            raise UserError(
+                f"The files of {entry.id} changed while they were read. Start again when they are complete."
+            )
         return _CLIPS.dump_python(clips, mode="json"), notices
 
     def examine(entry: Entry) -> ScanResult:
@@ -78,10 +80,6 @@ def scan(source: Source, entries: Sequence[Entry], layers: frozenset[str], memo:
     return [found[entry.id] for entry in entries]
 
 
-def _fingerprinted(clip: Clip) -> Clip:
-    return replace(clip, digest=contents_digest(clip), stamp=stamp(clip.paths))
-
-
 def usable_clips(source: Source, scan_results: Sequence[ScanResult]) -> tuple[list[Clip], dict[str, list[str]]]:
     """Returns the good clips, and the faults of each skipped entry by its id.
 
@@ -92,7 +90,7 @@ def usable_clips(source: Source, scan_results: Sequence[ScanResult]) -> tuple[li
     faults = list(dict.fromkeys(fault for each in skipped.values() for fault in each))
     tally = f"{len(skipped)} of {counted(len(scan_results), 'clip')} can't be used"
     if skipped and (source.on_error == "fail" or not clips):
-        advice = " Mend them, or go on without them with data.on_error=skip." if clips else ""
+        advice = " Fix them, or go on without them with data.on_error=skip." if clips else ""
         raise UserError("\n".join([*faults, f"{tally}.{advice}"]))
     if skipped:
         warn("\n".join([f"{tally}, and data.on_error=skip leaves them out:", *faults]))

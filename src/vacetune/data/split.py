@@ -38,17 +38,8 @@ class Split:
     @classmethod
     def named(cls, clips: Sequence[Clip], patterns: Iterable[str]) -> "Split":
         """Returns the split that holds out the episodes matching `patterns`: names, or case-insensitive globs."""
-        episodes, held_out = list(dict.fromkeys(clip.episode for clip in clips)), set()
-        for pattern in patterns:
-            matches = (
-                [pattern] if pattern in episodes else [x for x in episodes if fnmatchcase(x.lower(), pattern.lower())]
-            )
-            if not matches:
-                raise UserError(
-                    f"data.val_episodes has {pattern}, which matches no usable episode. "
-                    f"They are: {listed(episodes, 10)}."
-                )
-            held_out.update(matches)
+        episodes = list(dict.fromkeys(clip.episode for clip in clips))
+        held_out = episodes_matching(episodes, patterns, "data.val_episodes")
         if len(held_out) == len(episodes) and not clips[0].source:
             raise UserError("data.val_episodes matches every episode, which leaves nothing to train on. Name fewer.")
         return cls.recorded(clips, [clip.id for clip in clips if clip.episode in held_out])
@@ -100,6 +91,17 @@ class Split:
         by_episode = _in_turn(self.held_out or self.training, lambda clip: clip.episode)
         by_source = _in_turn([clip for _, clip in by_episode], lambda clip: clip.source)
         return [clip for turn, clip in by_source if most is None or turn <= most]
+
+
+def episodes_matching(episodes: Sequence[str], patterns: Iterable[str], key: str) -> set[str]:
+    """Returns the episodes that the names or case-insensitive globs in the config `key` match. Each must match one."""
+    known, found = set(episodes), set[str]()
+    for pattern in patterns:
+        matches = [pattern] if pattern in known else [x for x in episodes if fnmatchcase(x.lower(), pattern.lower())]
+        if not matches:
+            raise UserError(f"{key} has {pattern}, which matches no usable episode. They are: {listed(episodes, 10)}.")
+        found.update(matches)
+    return found
 
 
 def _in_turn(clips: Sequence[Clip], group_of: Callable[[Clip], str]) -> list[tuple[int, Clip]]:

@@ -71,7 +71,7 @@ class Clip:
     references: tuple[Path, ...] = ()
     times: tuple[float, ...] | None = None  # seconds; only when frames are unevenly spaced
     details: dict[str, Any] = field(default_factory=dict)  # JSON for the source's own use; no paths
-    digest: str = ""  # of the files' contents; the scan fills it in
+    digest: str = ""  # by which runs and the cache know it; the scan fills it in
     stamp: str = ""  # of the files' sizes and times; the scan fills it in
     # For each video's role, the frame index and timestamp of some key frames. They decide speed, and never a pixel.
     seek_hints: dict[str, list[list[int]]] = field(default_factory=dict)
@@ -81,6 +81,10 @@ class Clip:
     source: str = ""  # its source's name in a mix
     estimated_depth: Path | None = None  # a video in the cache, which gives its depth and normals
     tiles: "tuple[Clip, ...]" = ()  # if it is a grid, one clip for each camera; they hold all its files
+    # A source whose files hold other clips too may give a digest of this clip's own pixels. The clip then stays the
+    # same when those files grow.
+    pixel_digest: str = ""
+    files_digest: str = ""  # of its files' contents and its details; the scan fills it in
 
     @property
     def paths(self) -> list[Path]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,19 +15,30 @@ from vacetune.rendering.footage import Output
 Writer = AbstractContextManager[Callable[[np.ndarray], None]]
 
 
-class Destination(Protocol):
-    """An output format of a render, which writes a folder for each look."""
+class Finished(NamedTuple):
+    """The rows of a finished job's folder."""
 
-    def identity(self) -> dict[str, Any]:
-        """Returns the fields of `RenderRecord` that describe the output, which must match when a job resumes."""
-        ...
+    rows: list[ManifestRow]  # for the manifest
+    set_aside: list[ManifestRow]  # of videos that are kept, but are in no dataset and no part of the job
+
+
+class Destination(Protocol):
+    """An output format of a render."""
 
     def within(self, root: Path) -> "Destination":
         """Returns a destination of the same format in the folder `root`."""
         ...
 
+    def copied_bytes(self) -> int:
+        """Returns the size of the source's files that the output will hold beside its videos."""
+        ...
+
     def intact(self, rows: Sequence[ManifestRow]) -> list[ManifestRow]:
         """Returns those of the manifest's rows whose videos still exist and are complete."""
+        ...
+
+    def withdraw(self, rows: Sequence[ManifestRow]) -> None:
+        """Removes the videos of these rows, which are wrong, with whatever was made from them."""
         ...
 
     def writer(self, look: str, output: Output) -> Writer:
@@ -38,12 +49,12 @@ class Destination(Protocol):
         """Returns manifest fields for a video that was just written: `path`, `bytes` and any of the format's own."""
         ...
 
-    def measure(self, look: str, output: Output) -> None:
+    def measure(self, row: ManifestRow) -> None:
         """Computes what `finish` will need from a finished video, ahead of time and while the device is busy."""
         ...
 
-    def finish(self, look: str) -> None:
-        """Completes a look's folder. One rank calls it, once all the look's videos are written."""
+    def finish(self, looks: Sequence[str], rows: Sequence[ManifestRow]) -> Finished:
+        """Completes the output of the job's looks, given all the folder's rows. One rank calls it, last of all."""
         ...
 
 
@@ -53,14 +64,18 @@ class VideoFiles:
 
     root: Path
 
-    def identity(self) -> dict[str, Any]:
-        return {"format": "mp4"}
-
     def within(self, root: Path) -> "VideoFiles":
         return VideoFiles(root)
 
+    def copied_bytes(self) -> int:
+        return 0
+
     def intact(self, rows: Sequence[ManifestRow]) -> list[ManifestRow]:
         return [row for row in rows if has_size(self.root / row.path, row.bytes)]
+
+    def withdraw(self, rows: Sequence[ManifestRow]) -> None:
+        for row in rows:
+            (self.root / row.path).unlink(missing_ok=True)
 
     def writer(self, look: str, output: Output) -> Writer:
         return video_writer(self.root / look / f"{output.id}.mp4", output.clip.fps, output.times, durable=True)
@@ -69,11 +84,12 @@ class VideoFiles:
         path = f"{look}/{output.id}.mp4"
         return {"path": path, "bytes": (self.root / path).stat().st_size}
 
-    def measure(self, look: str, output: Output) -> None:
+    def measure(self, row: ManifestRow) -> None:
         """Does nothing, because `finish` needs no measurements."""
 
-    def finish(self, look: str) -> None:
-        """Does nothing, because each video is complete once it is written."""
+    def finish(self, looks: Sequence[str], rows: Sequence[ManifestRow]) -> Finished:
+        """Changes nothing, because each video is complete once it is written."""
+        return Finished(list(rows), [])
 
 
 def has_size(path: Path, size: int) -> bool:

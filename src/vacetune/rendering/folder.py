@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,6 +38,9 @@ class ManifestRow(BaseModel):
     # Only for LeRobot output: the episode's index in the new dataset, and in the source.
     episode_index: int | None = None
     source_episode_index: int | None = None
+    video_digest: str | None = None  # likewise; of the video's packets, by which it is known wherever it lies
+    # Whether `source_digest` is of the footage as the first release of `render` read it.
+    read_by_earlier_rules: bool = False
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -66,9 +69,7 @@ class RenderRecord(BaseModel):
     plugins: dict[str, str]
     looks: dict[str, str]  # `Look.digest`, by name
     format: str
-    # Only for LeRobot output: the episodes' count and digest, and the rendered cameras.
-    episodes: str | None = None
-    cameras: list[str] | None = None
+    began_in_h264: bool = False  # its LeRobot videos were begun by a release that wrote H.264 whatever the source had
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,16 @@ class RenderFolder:
     @property
     def manifest_file(self) -> Path:
         return self.path / "manifest.jsonl"
+
+    @property
+    def staging_dir(self) -> Path:
+        """Where a LeRobot job keeps its videos, whichever datasets link to them."""
+        return self.path / ".videos"
+
+    @property
+    def staging_index(self) -> Path:
+        """The rows of all staged videos, including those that the last job didn't need."""
+        return self.staging_dir / "index.jsonl"
 
     @property
     def lock_file(self) -> Path:
@@ -118,9 +129,13 @@ class RenderFolder:
         write_json(self.settings_file, record.model_dump())
 
     def rows(self) -> list[ManifestRow]:
-        """Returns the manifest's rows, migrated to the current format. Of two rows for one video, the later counts."""
+        """Returns the rows of the staging index and of the manifest, migrated to the current format.
+
+        Of two rows for one video, the later counts.
+        """
         record, rows = self.read_record(), {}
-        for line in self.manifest_file.read_bytes().splitlines() if self.manifest_file.exists() else ():
+        files = [path for path in (self.staging_index, self.manifest_file) if path.exists()]
+        for line in (line for path in files for line in path.read_bytes().splitlines()):
             with suppress(ValueError, KeyError, TypeError):  # a kill or a full disk can cut the last line short
                 row = ManifestRow.model_validate(
                     migrate_manifest_row(json.loads(line), record.config if record else {})
@@ -136,9 +151,11 @@ class RenderFolder:
                 file.write(_line(row))
             flush(self.manifest_file)
 
-    def rewrite(self, rows: Iterable[ManifestRow]) -> None:
-        """Replaces the manifest with `rows`, sorted so that their order doesn't depend on ranks or restarts."""
-        write_text(self.manifest_file, "".join(map(_line, sorted(rows, key=lambda row: row.key))))
+    def rewrite(self, rows: Sequence[ManifestRow], set_aside: Sequence[ManifestRow] = ()) -> None:
+        """Replaces the manifest with `rows`, and the staging index, if there is one, with these and `set_aside`."""
+        if self.staging_dir.exists():
+            write_text(self.staging_index, _lines([*rows, *set_aside]))
+        write_text(self.manifest_file, _lines(rows))
 
     def remove_unfinished(self) -> None:
         """Removes the scratch folder, and the partial videos that a killed job left."""
@@ -146,6 +163,11 @@ class RenderFolder:
         for path in self.path.rglob(".partial-*"):
             if path.is_file():
                 path.unlink()
+
+
+def _lines(rows: Sequence[ManifestRow]) -> str:
+    """Returns the rows as JSON Lines, sorted so that their order doesn't depend on ranks or restarts."""
+    return "".join(map(_line, sorted(rows, key=lambda row: row.key)))
 
 
 def _line(row: ManifestRow) -> str:

@@ -1,118 +1,172 @@
-"""Writes a render as a LeRobot dataset for each look."""
+"""Writes a render as LeRobot datasets: one for each look, or one for all."""
 
 import shutil
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from vacetune.console import say
+from vacetune.console import counted, say, warn
+from vacetune.data.lerobot.assembly import Assembler, CameraFormat
+from vacetune.data.lerobot.histograms import staged_histogram
+from vacetune.data.lerobot.layout import Layout, NewEpisode
+from vacetune.data.lerobot.metadata import episode_name
+from vacetune.data.lerobot.row_videos import row_writer
 from vacetune.data.lerobot.selection import Selection
-from vacetune.data.lerobot.statistics import histogram_of
-from vacetune.data.lerobot.writing import write_dataset
-from vacetune.data.media.video import all_frames
-from vacetune.data.media.video_writer import H264, PNG, Encoding, video_writer
-from vacetune.rendering.destination import Writer, has_size
-from vacetune.rendering.folder import ManifestRow
+from vacetune.data.media.video_writer import PNG, PNG_RATE, video_writer
+from vacetune.notices import gathering, grouped, listed
+from vacetune.rendering.destination import Finished, Writer
+from vacetune.rendering.folder import ManifestRow, RenderFolder
 from vacetune.rendering.footage import Output
-from vacetune.storage.files import digest, flush
+from vacetune.rendering.staging import Staging, packets_digest
+from vacetune.storage.files import flush
+from vacetune.storage.links import Copies
 from vacetune.storage.memo import Memo
 
-# Every second frame is a key frame, as in lerobot's own videos, because a policy's loader seeks to single frames.
-_FOR_SEEKING = Encoding(H264.encoder, {**H264.options, "g": "2", "bf": "0"})
+MERGED = "merged"
+# The rows of one episode in one look, by camera.
+_Cameras = dict[str, ManifestRow]
 
 
 @dataclass(frozen=True)
 class LeRobotDatasets:
-    """A destination that writes a LeRobot dataset for each look.
+    """A destination that stages each video, and assembles datasets from them when all are there.
 
-    A dataset is built in `.unfinished/<look>`, with its videos at their final relative paths, and is moved to `<look>`
-    only when it is complete. A camera that the dataset stores as images is first written as lossless videos in
-    `.unfinished/.images-<look>`, whose frames `finish` embeds in the data files.
+    A dataset is built in the scratch folder, and takes its name only when it is complete.
     """
 
-    root: Path
+    folder: RenderFolder
     selection: Selection
+    formats: Mapping[str, CameraFormat]
+    merges: bool = False  # whether all looks go into one dataset
+    with_originals: bool = False  # whether that also holds the source's own episodes
 
-    def identity(self) -> dict[str, Any]:
-        selection = self.selection
-        episodes = f"{len(selection.episodes)} ({digest([each.episode_index for each in selection.episodes])[:12]})"
-        return {"format": "lerobot", "episodes": episodes, "cameras": selection.rendered}
+    @property
+    def staging(self) -> Staging:
+        return Staging(self.folder)
 
     def within(self, root: Path) -> "LeRobotDatasets":
-        return LeRobotDatasets(root, self.selection)
+        return replace(self, folder=RenderFolder(root))
+
+    def copied_bytes(self) -> int:
+        source, episodes = self.selection.source, self.selection.episodes.values()
+        features = [*self.selection.copied, *(self.formats if self.merges and self.with_originals else ())]
+        files = {source.picture_file(each, name) for each in episodes for name in features}
+        return sum(path.stat().st_size for path in files | set(map(source.data_file, episodes)))
 
     def intact(self, rows: Sequence[ManifestRow]) -> list[ManifestRow]:
-        """Returns the rows whose videos still exist and are complete.
+        self.folder.staging_dir.mkdir(exist_ok=True)
+        return list(filter(None, (self.staging.recovered(row, self.selection.rendered) for row in rows)))
 
-        A finished dataset that has lost a video is first moved back into `.unfinished`, to be completed again.
-        """
-        for look in {row.look for row in rows}:
-            own = [row for row in rows if row.look == look]
-            is_complete = len(own) == len(self.selection.episodes) * len(self.selection.rendered)
-            if (self.root / look).exists() and not (is_complete and all(map(self._is_in_its_dataset, own))):
-                self._unfinished(look).parent.mkdir(exist_ok=True)
-                (self.root / look).rename(self._unfinished(look))
-        return [
-            row
-            for row in rows
-            if (self.root / row.look).exists()
-            or has_size(self._file(row.look, row.episode_index or 0, row.camera or ""), row.bytes)
-        ]
+    def withdraw(self, rows: Sequence[ManifestRow]) -> None:
+        for row in rows:
+            self.staging.file_of(row).unlink(missing_ok=True)
+        for name in {row.path.partition("/")[0] for row in rows if row.episode_index is not None}:
+            self._remove(self.folder.path / name)
 
     def writer(self, look: str, output: Output) -> Writer:
-        number, clip = self.selection.number_of(output.clip.episode), output.clip
-        # lerobot finds a row's frame by its timestamp, so frames start as late as the rows do.
-        late = self.selection.late_frames[number]
-        times = [(late + place) / clip.fps for place in range(clip.frames)] if late else None
-        encoding = PNG if self.selection.is_images(str(clip.camera)) else _FOR_SEEKING
-        return video_writer(self._file(look, number, str(clip.camera)), clip.fps, times, True, encoding)
+        episode, camera = self.selection.episodes[output.clip.episode], str(output.clip.camera)
+        path = self.staging.file(look, episode.episode_index, camera)
+        if self.selection.is_images(camera):
+            return video_writer(path, PNG_RATE, None, True, PNG)
+        return row_writer(path, self.formats[camera].written, self.selection.seconds_of(episode).tolist())
 
     def described(self, look: str, output: Output) -> dict[str, Any]:
-        number, camera = self.selection.number_of(output.clip.episode), str(output.clip.camera)
+        index = self.selection.episodes[output.clip.episode].episode_index
+        path = self.staging.file(look, index, str(output.clip.camera))
         return {
-            "path": f"{look}/{self.selection.picture_path(number, camera)}",
-            "bytes": self._file(look, number, camera).stat().st_size,
-            "episode_index": number,
-            "source_episode_index": self.selection.episodes[number].episode_index,
+            "path": path.relative_to(self.folder.path).as_posix(),
+            "bytes": path.stat().st_size,
+            "source_episode_index": index,
+            "video_digest": packets_digest(path),
         }
 
-    def measure(self, look: str, output: Output) -> None:
-        self._histogram(look, self.selection.number_of(output.clip.episode), str(output.clip.camera))
+    def measure(self, row: ManifestRow) -> None:
+        staged_histogram(self.staging.video_of(row), self._memo)
 
-    def finish(self, look: str) -> None:
-        """Writes the rest of the look's dataset, moves it to its final path and removes its temporary files."""
-        if not (self.root / look).exists():
-            write_dataset(
-                self.selection, self._unfinished(look), partial(self._file, look), partial(self._histogram, look)
-            )
-            self._unfinished(look).rename(self.root / look)
-            flush(self.root)
-        shutil.rmtree(self._unfinished(f".images-{look}"), ignore_errors=True)
-        with suppress(OSError):  # other looks may be in it
-            self._unfinished(look).parent.rmdir()
-        say(f"Dataset: {self.root / look}")
+    def finish(self, looks: Sequence[str], rows: Sequence[ManifestRow]) -> Finished:
+        """Assembles the datasets of the job's episodes and looks, in place of any that have their names."""
+        shutil.rmtree(self.folder.path / ".unfinished", ignore_errors=True)  # an earlier release's; `intact` emptied it
+        wanted: dict[tuple[str, str], _Cameras] = defaultdict(dict)
+        for row in rows:
+            name = episode_name(row.source_episode_index or 0)
+            if row.look in looks and name in self.selection.episodes and row.camera in self.selection.rendered:
+                wanted[row.look, name][row.camera or ""] = row
+        datasets = {MERGED: looks} if self.merges else {look: [look] for look in looks}
+        copies, placed = Copies(self.folder.staging_dir / "_copies"), list[ManifestRow]()
+        assembler = Assembler(self.selection, self.formats, copies, self._memo)
+        with gathering() as notices:
+            for name, own in datasets.items():
+                layout = self._assemble(assembler, name, self._episodes(own, wanted))
+                placed += self._placed(name, layout, wanted)
+        for line in grouped(notices):
+            warn(line)
+        copies.remove_unlinked()
+        finished = self._with_others(placed, rows, datasets)
+        self.folder.rewrite(*finished)  # before the staged copies go, because the rows then say where else they are
+        for row in finished.rows:
+            self.staging.release(row)
+        return finished
 
-    def _histogram(self, look: str, number: int, camera: str) -> np.ndarray:
-        """Returns a rendered video's 3 x 256 pixel counts, which are cached on the disk for `finish`."""
-        video = self._file(look, number, camera)
-        memo = Memo(self._unfinished(f".images-{look}"))
-        return np.array(memo.recall("histogram", [video], lambda: histogram_of(all_frames(video)).tolist()))
+    @property
+    def _memo(self) -> Memo:
+        return Memo(self.folder.staging_dir / "_measured")
 
-    def _unfinished(self, name: str) -> Path:
-        return self.root / ".unfinished" / name
+    def _episodes(self, looks: Sequence[str], wanted: Mapping[tuple[str, str], _Cameras]) -> list[NewEpisode]:
+        """Returns the episodes of a dataset of those looks."""
+        selection, found = self.selection, []
+        for name, episode in selection.episodes.items() if self.merges and self.with_originals else ():
+            found.append(NewEpisode(episode, selection.clips[name, selection.rendered[0]].caption))
+        for look in looks:
+            for name, episode in selection.episodes.items():
+                rows = wanted[look, name]
+                videos = {camera: self.staging.video_of(rows[camera]) for camera in selection.rendered}
+                found.append(NewEpisode(episode, rows[selection.rendered[0]].prompt, look, videos))
+        return found
 
-    def _file(self, look: str, number: int, camera: str) -> Path:
-        """Returns where an episode's video of one camera is while its dataset is unfinished."""
-        if self.selection.is_images(camera):
-            return self._unfinished(f".images-{look}") / f"{number}-{self.selection.rendered.index(camera)}.mkv"
-        return self._unfinished(look) / self.selection.picture_path(number, camera)
+    def _assemble(self, assembler: Assembler, name: str, episodes: Sequence[NewEpisode]) -> Layout:
+        scratch, final = self.folder.scratch_dir / "dataset", self.folder.path / name
+        try:
+            layout = assembler.write(episodes, scratch)
+            self._remove(final)
+            scratch.rename(final)
+            flush(self.folder.path)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+        say(f"Dataset: {final}, with {counted(len(episodes), 'episode')}")
+        return layout
 
-    def _is_in_its_dataset(self, row: ManifestRow) -> bool:
-        """Returns whether a finished dataset has the row's file. A video must also have the recorded size."""
-        path = self.root / row.path
-        return path.exists() if self.selection.is_images(row.camera or "") else has_size(path, row.bytes)
+    def _remove(self, dataset: Path) -> None:
+        """Removes a dataset. It loses its name first, so that a kill leaves no part of it there."""
+        if dataset.exists():
+            self.folder.scratch_dir.mkdir(exist_ok=True)
+            shutil.rmtree(dataset.rename(self.folder.scratch_dir / "replaced"))
+
+    def _placed(self, name: str, layout: Layout, wanted: Mapping[tuple[str, str], _Cameras]) -> list[ManifestRow]:
+        """Returns the rows of a dataset's rendered videos, with their paths and episode numbers there."""
+        return [
+            row.model_copy(update={"path": f"{name}/{layout.path_of(number, camera)}", "episode_index": number})
+            for number, episode in enumerate(layout.episodes)
+            if episode.look is not None
+            for camera, row in wanted[episode.look, episode.source.name].items()
+        ]
+
+    def _with_others(
+        self, placed: list[ManifestRow], rows: Sequence[ManifestRow], written: Mapping[str, Any]
+    ) -> Finished:
+        """Adds the rows of videos that the job didn't need. Those that are in no dataset any more are set aside."""
+        keys, kept, set_aside = {row.key for row in placed}, [], []
+        for row in (each for each in rows if each.key not in keys):
+            is_in_a_dataset = row.episode_index is not None and row.path.partition("/")[0] not in written
+            if is_in_a_dataset and (self.folder.path / row.path).exists():
+                kept.append(row)
+            else:
+                set_aside.append(self.staging.as_staged(row))
+        if set_aside:
+            say(f"{counted(len(set_aside), 'video')} of earlier jobs are in no dataset now, and are kept.")
+        if others := sorted(
+            {path.parents[1].name for path in self.folder.path.glob("[!.]*/meta/info.json")} - {*written}
+        ):
+            warn(f"{self.folder.path} also holds datasets of earlier jobs, left as they were: {listed(others)}.")
+        return Finished(placed + kept, set_aside)

@@ -19,7 +19,7 @@ from vacetune.cache.store import TensorStore
 from vacetune.data.types import Plates
 from vacetune.rendering.chain import Appearance, Renderer
 from vacetune.rendering.destination import Destination
-from vacetune.rendering.folder import RenderFolder
+from vacetune.rendering.folder import ManifestRow, RenderFolder
 from vacetune.rendering.footage import Footage, Video
 from vacetune.rendering.frame_steps import DecodedWindow
 from vacetune.rendering.previews import lacks_previews, with_previews
@@ -129,11 +129,11 @@ class _Writing:
         self._sink.add(window, passes)
         if self._sink.is_finished:
             # Measuring may decode the entire video, so on this thread it would hold up the next window.
-            self._measurer.submit(partial(self._measure, video))
+            self._measurer.submit(partial(self._measure, self._sink.rows))
 
-    def _measure(self, video: Video) -> None:
-        for output in video.footage.outputs:
-            self._destination.measure(video.look.name, output)
+    def _measure(self, rows: Iterable[ManifestRow]) -> None:
+        for row in rows:
+            self._destination.measure(row)
 
     def discard_unfinished(self) -> None:
         if self._sink:

@@ -21,6 +21,7 @@ class VideoSink:
         self._scores = [Continuity() for _ in outputs]
         self._writers = [self._files.enter_context(destination.writer(video.look.name, each)) for each in outputs]
         self._windows_left = len(video.footage.spans)
+        self.rows: list[ManifestRow] = []  # one for each file, once the video is finished
 
     @property
     def is_finished(self) -> bool:
@@ -61,3 +62,4 @@ class VideoSink:
                 **self._destination.described(look.name, output),
             )
             self._folder.append(row)
+            self.rows.append(row)

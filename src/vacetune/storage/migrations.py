@@ -10,6 +10,7 @@ from vacetune.storage.files import require_version
 RUN_VERSION = 2
 ADAPTER_VERSION = 1
 RENDER_FOLDER_VERSION = 2
+_MIX = "vacetune.data.sources.mix.Mix"
 
 # Each config key that came after the first release, with the value under which a run behaves as it did without it.
 ADDED_KEYS: Mapping[str, Any] = {
@@ -32,6 +33,10 @@ ADDED_KEYS: Mapping[str, Any] = {
     "sampling.control_scale": 1.0,
     "sampling.loras": [],
     "sampling.computed_share": 1.0,
+}
+# Likewise each key of one kind of source, by its `_target_`. It may be the run's source or one in its mix.
+ADDED_SOURCE_KEYS: Mapping[str, Mapping[str, Any]] = {
+    "vacetune.data.sources.lerobot.LeRobot": {"force_caption": False},
 }
 # Likewise each whole section.
 ADDED_SECTIONS: Mapping[str, Any] = {
@@ -85,6 +90,7 @@ def migrate_render_settings(stored: Mapping[str, Any], path: Path) -> dict[str, 
     if stored["format_version"] == 1:
         sections = ("control", "size", "letterbox", "render", "model", "memory", "data", "frames", "sampling")
         settings["config"] = {name: settings.pop(name) for name in sections}
+        settings["began_in_h264"] = settings["format"] == "lerobot"
     return settings | {"format_version": RENDER_FOLDER_VERSION, "config": migrate_config(settings["config"])}
 
 
@@ -98,7 +104,8 @@ def migrate_manifest_row(row: Mapping[str, Any], config: Mapping[str, Any]) -> d
     if "passes" in row:
         return dict(row)
     sampling, windows = config["sampling"], len(row["drift"])
-    return {**row, "passes": windows * sampling["steps"] * (1 if sampling["guidance"] == 1 else 2)}
+    passes = windows * sampling["steps"] * (1 if sampling["guidance"] == 1 else 2)
+    return {**row, "passes": passes, "read_by_earlier_rules": True}
 
 
 def migrate_config(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -108,6 +115,9 @@ def migrate_config(stored: Mapping[str, Any]) -> dict[str, Any]:
         section, name = key.split(".")
         if section in config:
             config[section].setdefault(name, copy.deepcopy(value))
+    data = config.get("data", {})
+    for source in (data, *(data["sources"].values() if data.get("_target_") == _MIX else ())):
+        source |= {**ADDED_SOURCE_KEYS.get(source.get("_target_"), {}), **source}
     return config
 
 

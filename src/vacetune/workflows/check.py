@@ -16,13 +16,17 @@ from vacetune.config.schema import RunConfig
 from vacetune.console import counted
 from vacetune.data.audit import control_warnings, dataset_warnings, pixel_warnings, setting_warnings
 from vacetune.data.dataset import PlateDataset
+from vacetune.data.lerobot.selection import Selection
 from vacetune.data.media.panels import contact_sheet
 from vacetune.data.plan import by_bucket
 from vacetune.data.recipe import Recipe
+from vacetune.data.sources.lerobot import LeRobot
 from vacetune.data.types import Clip
 from vacetune.distributed.ranks import Ranks
+from vacetune.errors import UserError
 from vacetune.notices import Notice, grouped, listed
 from vacetune.pages import write_report
+from vacetune.storage.memo import Memo
 from vacetune.threads import cores, prefetch_map
 from vacetune.wan.encoders.tokens import token_counter
 from vacetune.wan.settings import TEXT_TOKENS
@@ -57,9 +61,10 @@ class Review:
 
 def check(config: RunConfig, output_dir: Path) -> list[str]:
     """Prints the findings, writes `report.html` into `output_dir`, and returns the faults. It loads no model."""
-    scan = scan_dataset(config.source_under(None), config, Ranks(), refresh=True)
+    scan = scan_dataset(config.source_under(None), config, Ranks(), refresh=True, with_faults=True)
     clips = [clip for result in scan.results for clip in result.clips]
     faults = list(dict.fromkeys(fault for result in scan.results for fault in result.faults))
+    faults += [fault for fault in _faults_of_copies(config, clips) if fault not in faults]
     config = config.replace(control=scan.control)
     review = _review(Inputs.of(config.settled(clips, 1), clips, {}), scan.notices) if clips else Review(scan.notices)
 
@@ -93,6 +98,23 @@ def check(config: RunConfig, output_dir: Path) -> list[str]:
     )
     console.say(f"{summary}\nContact sheets: {report}")
     return faults
+
+
+def _faults_of_copies(config: RunConfig, clips: list[Clip]) -> list[str]:
+    """Returns the faults of what `render format=lerobot` would copy from a LeRobot dataset, beside its cameras."""
+    if not (isinstance(config.data, LeRobot) and clips):
+        return []
+    source = config.data.for_rendering().metadata()
+    # The scan has already told of an episode that lacks its rows or a camera.
+    counts = Counter(clip.episode for clip in clips)
+    has_rows = {each.name for each in source.episodes if source.data_file(each).exists()}
+    most = max(counts.values())
+    complete = [clip for clip in clips if counts[clip.episode] == most and clip.episode in has_rows]
+    try:
+        selection = Selection.of(source, complete, Memo(config.cache.dir, refresh=True))
+    except UserError as error:
+        return [str(error)]
+    return list(dict.fromkeys(fault for each in selection.faults.values() for fault in each))
 
 
 def _review(inputs: Inputs, scanned: list[Notice]) -> Review:

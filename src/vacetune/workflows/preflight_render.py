@@ -150,10 +150,11 @@ def _source_pixels(footage: Footage) -> int:
 
 
 def _disk_needs(plan: RenderPlan, host: HostCost) -> list[DiskNeed]:
-    """Returns the disk space for the videos, and for the scratch copies of clips that have several looks."""
+    """Returns the disk space for the source's copied files, the videos, and the scratch copies of clips."""
     windows = sum(len(each.spans) * _source_pixels(each) for each in plan.footage) / _source_pixels(plan.footage[0])
     spool = min(MAX_SPOOL_BYTES, max(map(spool_bytes, plan.footage))) * plan.ranks.world_size * (len(plan.looks) > 1)
     return [
+        DiskNeed("copies of the source", "out", plan.folder.path, plan.destination.copied_bytes()),
         DiskNeed("videos", "out", plan.folder.path, len(plan.looks) * windows * host.size),
         DiskNeed("scratch", "out", plan.folder.path, spool, present=spool),  # a full disk only turns the spool off
     ]

@@ -21,7 +21,14 @@ def order_of(job: Job, out: Path) -> RenderOrder:
     given = job.arguments
     if given.format not in (None, "lerobot"):
         raise UserError(f"format={given.format} is for `export`. Use format=lerobot, or leave it out for plain videos.")
-    return RenderOrder(out, given.looks, given.clips, job.names_data, as_lerobot=given.format == "lerobot")
+    if given.merge and not given.format:
+        raise UserError("merge=true writes a LeRobot dataset. Add format=lerobot.")
+    if "originals" in job.typed and not given.merge:
+        raise UserError("originals= says what a merged dataset holds. Add merge=true, or leave it out.")
+    as_lerobot = given.format == "lerobot"
+    return RenderOrder(
+        out, given.looks, given.clips, job.names_data, as_lerobot, given.episodes, given.merge, given.originals
+    )
 
 
 def experts_of(job: Job) -> TrainedExperts | None:

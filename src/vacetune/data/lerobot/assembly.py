@@ -1,139 +1,174 @@
-"""Completes a dataset around its rendered videos, with the rows, the copied features and the source's other files."""
+"""Puts a LeRobot dataset together from staged videos and the source's files. It needs no model."""
 
-import io
-import shutil
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from itertools import accumulate, product
-from pathlib import Path, PurePosixPath
-
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from vacetune.console import with_progress
-from vacetune.data.lerobot.meta_writing import Measured, write_meta
+from vacetune.data.lerobot.histograms import Histograms
+from vacetune.data.lerobot.layout import Layout, NewEpisode, StagedVideo
+from vacetune.data.lerobot.matching import StreamSpec, stream_specs
+from vacetune.data.lerobot.meta_writing import Written, write_meta
+from vacetune.data.lerobot.metadata import Episode
+from vacetune.data.lerobot.row_videos import RowFrames, VideoFormat, can_write, rewrite
+from vacetune.data.lerobot.row_writing import write_rows
 from vacetune.data.lerobot.selection import Selection
-from vacetune.data.lerobot.tables import flat, open_table, rows_by_episode
+from vacetune.data.lerobot.streams import places_in
 from vacetune.data.media.video import open_video
-from vacetune.storage.files import flush, folders_under, visible_entries
-from vacetune.threads import cores, prefetch_map
+from vacetune.data.types import Size
+from vacetune.notices import listed, notice
+from vacetune.storage.files import flush
+from vacetune.storage.links import Copies, link_or_copy
+from vacetune.storage.memo import Memo, stamp
 
-FramesFile = Callable[[int, str], Path]  # gives the rendered video for an episode's number and a camera
+
+class CameraFormat(NamedTuple):
+    """The format in which a camera's new videos are written, and the one that the source's have."""
+
+    written: VideoFormat
+    of_source: VideoFormat
 
 
-def write_dataset(
-    selection: Selection, folder: Path, rendered_file: FramesFile, histogram: Callable[[int, str], np.ndarray]
-) -> None:
-    """Writes everything that the new dataset needs besides its rendered videos, and flushes it to the disk.
+def camera_formats(selection: Selection, in_h264: bool = False) -> dict[str, CameraFormat]:
+    """Returns the formats of each rendered camera that is stored as video.
 
-    Args:
-        selection: The episodes and features to write.
-        folder: The new dataset's root, which already holds the rendered videos.
-        rendered_file: Gives the rendered video for an episode's number and a camera.
-        histogram: Gives that video's 3 x 256 pixel counts, for the same arguments. It is called on several threads.
+    New videos take the source's, so that lerobot can merge the two. They are H.264 with `in_h264`, or where FFmpeg
+    can't write the source's.
     """
-    shutil.rmtree(folder / "meta", ignore_errors=True)
-    _copy_other_files(selection, folder)
-    numbers = range(len(selection.episodes))
-    copies = {
-        selection.picture_path(number, name): selection.source.picture_file(selection.episodes[number], name)
-        for number, name in product(numbers, selection.copied)
-    }
-    for path, original in copies.items():
-        _copy(original, folder / path)
-    videos = list(product(numbers, selection.rendered))
-    histograms = with_progress(
-        "Measuring image statistics", prefetch_map(lambda video: histogram(*video), videos, cores()), len(videos)
-    )
-    measured = Measured(dict(zip(videos, histograms, strict=True)), _write_rows(selection, folder, rendered_file))
-    write_meta(selection, folder, measured)
-    for written in folder.rglob("*"):
-        flush(written)
+    source, first, formats = selection.source, next(iter(selection.episodes.values())), {}
+    for camera in (name for name in selection.rendered if not selection.is_images(name)):
+        own = VideoFormat.of(source.picture_file(first, camera), source.info.fps)
+        size = selection.clips[first.name, camera].size
+        if not (in_h264 or can_write(own, size)):
+            notice(
+                f"is {own.codec} {own.pixel_format} at {size}, which can't be written here. Its new videos are H.264, "
+                "so lerobot won't merge them with the source's.",
+                camera,
+            )
+        is_kept = not in_h264 and can_write(own, size)
+        formats[camera] = CameraFormat(own if is_kept else own.as_h264(size), own)
+    return formats
 
 
-def _write_rows(selection: Selection, folder: Path, rendered_file: FramesFile) -> dict[str, list[np.ndarray]]:
-    """Writes the data files, and returns each numeric column as a rows x width array for each episode.
+class _Video(NamedTuple):
+    """A file that is to be linked into the dataset, and the seconds of one episode within it."""
 
-    Only `episode_index`, `index` and rendered images differ from the source's rows.
+    path: Path
+    span: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Assembler:
+    """Writes datasets of the selected episodes. The same episodes and source always give the same files."""
+
+    selection: Selection
+    formats: Mapping[str, CameraFormat]
+    copies: Copies
+    memo: Memo
+
+    def write(self, episodes: Sequence[NewEpisode], folder: Path) -> Layout:
+        """Writes a dataset of these episodes into an empty folder, flushes it, and returns where each one went."""
+        layout, selection, spans, linked = Layout(self.selection, episodes), self.selection, {}, set()
+        features = [*self.formats, *selection.copied]
+        for number, episode in with_progress("Assembling", enumerate(layout.episodes), len(episodes)):
+            for name in features:
+                video = self._video_of(episode, name)
+                # Each look links a shared file under a name of its own, so no two episodes have the same frames.
+                path, spans[number, name] = layout.place(number, name, (episode.look, video.path)), video.span
+                if path not in linked:
+                    link_or_copy(video.path, folder / path)
+                    linked.add(path)
+        self._link_other_files(layout, folder)
+        descriptions = {name: _description(each) for name, each in self.formats.items()}
+        write_meta(
+            layout, folder, Written(write_rows(layout, folder), Histograms(layout, self.memo).of, spans, descriptions)
+        )
+        for each in folder.glob("**/"):
+            flush(each)
+        return layout
+
+    def _video_of(self, episode: NewEpisode, feature: str) -> _Video:
+        if feature in episode.videos:
+            return self._rendered(episode.source, feature, episode.videos[feature])
+        return self._original(episode.source, feature)
+
+    def _rendered(self, episode: Episode, camera: str, video: StagedVideo) -> _Video:
+        """Returns a staged video, or a new encoding of it if the rows' times or the format have changed since."""
+        wanted, seconds, found = (
+            self.formats[camera].written,
+            self.selection.seconds_of(episode),
+            RowFrames.of(video.path),
+        )
+        path = video.path
+        if not found.suit(wanted, seconds):
+            write = partial(rewrite, path, found.places, (), wanted, seconds, False)
+            path = self.copies.made([video.digest, str(wanted), seconds.tolist()], write)
+        return _Video(path, (0.0, _end_of(seconds, wanted)))
+
+    def _original(self, episode: Episode, feature: str) -> _Video:
+        """Returns a copy of the source's file with the episode's frames.
+
+        They are encoded again only if lerobot couldn't find them by their rows' times, or if the camera's new videos
+        have another format.
+        """
+        source, index = self.selection.source, episode.episode_index
+        path, location = source.picture_file(episode, feature), self.selection.locations[index, feature]
+        formats = self.formats.get(feature)
+        if location.get("in_order") or (formats and formats.written != formats.of_source):
+            wanted = formats.written if formats else VideoFormat.of(path, source.info.fps)
+            if formats or can_write(wanted, _size_of(path)):
+                seconds, clip = self.selection.seconds_of(episode), self.selection.clips.get((episode.name, feature))
+                seek_points = clip.seek_hints["target"] if clip else ()
+                write = partial(rewrite, path, places_in(location), seek_points, wanted, seconds, not formats)
+                made = self.copies.made([stamp([path]), location, str(wanted), seconds.tolist()], write)
+                return _Video(made, (0.0, _end_of(seconds, wanted)))
+        spec = self._specs[feature][index]
+        start, end = spec.get("seconds") or (spec["first"] / source.info.fps, None)
+        if end is None:
+            end = start + float(self.selection.seconds_of(episode)[-1]) + 1 / source.info.fps
+        return _Video(self.copies.of(path), (float(start), float(end)))
+
+    @cached_property
+    def _specs(self) -> dict[str, dict[int, StreamSpec]]:
+        """What the source's metadata says of each video feature, by episode index."""
+        source, names = self.selection.source, [*self.formats, *self.selection.copied]
+        return {name: {spec["episode"]: spec for spec in stream_specs(source, name, False)} for name in names}
+
+    def _link_other_files(self, layout: Layout, folder: Path) -> None:
+        """Adds the files that hold no rows or frames. An episode's own files follow it to its new number."""
+        source, files = self.selection.source, self.selection.other_files
+        paths = {name: name for name in (*files.common, *(files.numbered if layout.keeps_numbers else ()))}
+        for number, episode in enumerate(layout.episodes):
+            own = files.by_episode.get(episode.source.episode_index, ())
+            paths |= {file.path_for(number, source.info.chunks_size): file.path for file in own}
+        for new, old in paths.items():
+            self.copies.copy_or_link(source.root / old, folder / new)
+        if files.numbered and not layout.keeps_numbers:
+            notice(
+                f"These files count the source's episodes or rows, which have new numbers, so they are left out: "
+                f"{listed(files.numbered, 10)}. Make them again for the new dataset."
+            )
+
+
+def _end_of(seconds: Any, video_format: VideoFormat) -> float:
+    """Returns the time at which the frame of the last of the rows' `seconds` ends."""
+    rate = float(video_format.rate)
+    frames = seconds[-1] * rate
+    return float((round(frames) if abs(frames - round(frames)) < 0.01 else frames) + 1) / rate
+
+
+def _size_of(video: Path) -> Size:
+    with open_video(video) as (_, stream):
+        return Size(stream.height, stream.width)
+
+
+def _description(formats: CameraFormat) -> dict[str, Any]:
+    """Returns what a rendered camera's `info` must say.
+
+    Its codec stays as the source states it wherever the videos have the source's, which lerobot's merge compares.
     """
-    episodes, files, columns = selection.episodes, defaultdict(list), defaultdict(list)
-    starts = [0, *accumulate(episode.length for episode in episodes)]
-    for number in range(len(episodes)):
-        files[selection.data_path(number)].append(number)
-    for path, numbers in files.items():
-        original = selection.source.data_file(episodes[numbers[0]])
-        with open_table(original) as file:
-            source_table, places = file.read(), rows_by_episode(original)
-        (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        with pq.ParquetWriter(folder / path, source_table.schema) as writer:
-            for number in numbers:
-                rows = places[episodes[number].episode_index].rows
-                table = _with_column(source_table.slice(rows.start, len(rows)), "episode_index", [number] * len(rows))
-                table = _with_column(table, "index", list(range(starts[number], starts[number + 1])))
-                for camera in filter(selection.is_images, selection.rendered):
-                    cells = zip(table[camera].to_pylist(), _png_files(rendered_file(number, camera)), strict=True)
-                    table = _with_column(table, camera, [cell | {"bytes": png} for cell, png in cells])
-                writer.write_table(table)
-                for name in table.column_names:
-                    if (values := _numbers_of(table[name])) is not None:
-                        columns[name].append((number, values))
-    return {name: [values for _, values in sorted(parts, key=lambda part: part[0])] for name, parts in columns.items()}
-
-
-def _with_column(table: pa.Table, name: str, values: list[object]) -> pa.Table:
-    """Returns the table with new values in a column, in that column's type. A column that it lacks is not added."""
-    if name not in table.column_names:
-        return table
-    field = table.schema.field(name)
-    is_a_list = isinstance(field.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-    cells = [[value] for value in values] if is_a_list else values
-    return table.set_column(table.column_names.index(name), field, pa.array(cells, field.type))
-
-
-def _png_files(video: Path) -> Iterator[bytes]:
-    """Yields each frame of a rendered video as the bytes of a PNG file.
-
-    A PNG video's packets are such files already. Frames in FFV1, which a resumed render may hold, are converted.
-    """
-    with open_video(video) as (container, stream):
-        if stream.codec_context.name == "png":
-            yield from (bytes(packet) for packet in container.demux(stream) if packet.size)
-            return
-        for frame in container.decode(stream):
-            frame.to_image().save(png := io.BytesIO(), "PNG")
-            yield png.getvalue()
-
-
-def _numbers_of(column: pa.ChunkedArray) -> np.ndarray | None:
-    """Returns a numeric column as a rows x width array, or None for any other column.
-
-    A column of more than 4,096 values a row, such as a depth map, gives None too: it is too large to keep for all
-    episodes.
-    """
-    if pa.types.is_struct(column.type):
-        return None
-    values = flat(column)
-    is_a_table = values.dtype.kind in "fiub" and 0 < values.size <= 4096 * len(column) and not values.size % len(column)
-    return values.reshape(len(column), -1).copy() if is_a_table else None
-
-
-def _copy_other_files(selection: Selection, folder: Path) -> None:
-    """Copies the source's files that hold no rows or frames, such as the README, tasks and `meta/modality.json`.
-
-    Some of them, such as `meta/info.json`, are overwritten afterwards.
-    """
-    source = selection.source
-    templates = filter(None, (source.info.data_path, source.info.video_path))
-    left_out = {"data", "videos", "images", *(PurePosixPath(template).parts[0] for template in templates)}
-    tops = [path for path in visible_entries(source.root) if path.name not in left_out]
-    below = [path for top in tops if top.is_dir() for each in folders_under(top) for path in visible_entries(each)]
-    for path in (*tops, *below):
-        if path.is_file() and not path.is_relative_to(source.root / "meta" / "episodes"):
-            _copy(path, folder / path.relative_to(source.root))
-
-
-def _copy(original: Path, copy: Path) -> None:
-    """Copies a file. It makes no link, through which a later edit of the copy would reach the source."""
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(original, copy)
+    own = formats.written
+    codec = {"video.codec": own.codec, "video.pix_fmt": own.pixel_format} if own != formats.of_source else {}
+    return own.description() | codec | {"has_audio": False}

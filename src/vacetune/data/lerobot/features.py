@@ -12,6 +12,10 @@ from vacetune.errors import UserError
 from vacetune.notices import notice
 
 _LARGEST_CODE = 4095
+_NO_SCENE = re.compile(
+    r"(sem|inst)?seg(s|map|mask|ment\w*)?|\w*masks?|ids|(instance|semantic|label|normal)s?|panoptic|disparity|flow"
+    r"|tac|\w*tactile|touch|gel(sight|slim)\w*|digit|xense"
+)
 _COMMON_WORDS = {"observation", "image", "images", "rgb", "color", "colour", "depth", "depths", "map"}
 
 
@@ -57,11 +61,21 @@ class DepthCodes(BaseModel):
         return table.astype(np.float32)
 
 
-def chosen_cameras(features: Mapping[str, Feature], asked: Sequence[str] | None) -> list[str]:
-    """Returns the cameras' feature names: those `asked` for in `data.cameras`, checked, or all if it is None."""
-    cameras = [name for name, feature in features.items() if feature.is_pictures and not feature.is_depth(name)]
-    if not cameras:
-        raise UserError("The dataset has no camera: none of its features is a colour video or image.")
+def chosen_cameras(features: Mapping[str, Feature], asked: Sequence[str] | None, by_name: bool = True) -> list[str]:
+    """Returns the cameras' feature names: those `asked` for in `data.cameras`, checked, or all if it is None.
+
+    With `by_name`, a picture whose name says that it holds ids, a mask or touch is no camera unless it is asked for.
+    """
+    pictures = [name for name, feature in features.items() if feature.is_pictures and not feature.is_depth(name)]
+    cameras = [name for name in pictures if not (by_name and shows_no_scene(name))]
+    if not cameras and not (pictures and asked):
+        others = f" Name one of these in data.cameras if it is: {', '.join(pictures)}." * bool(pictures)
+        raise UserError(f"The dataset has no camera: none of its features is a colour video or image.{others}")
+    if asked is None and cameras != pictures:
+        notice(
+            f"These are taken for cameras: {', '.join(cameras)}. By their names these are not, so a render copies "
+            f"them: {', '.join(name for name in pictures if name not in cameras)}. data.cameras chooses otherwise."
+        )
     if asked is None:
         return cameras
     if not asked or len(set(asked)) < len(asked):
@@ -73,11 +87,12 @@ def chosen_cameras(features: Mapping[str, Feature], asked: Sequence[str] | None)
 
 
 def depth_by_camera(
-    features: Mapping[str, Feature], cameras: Sequence[str], asked: Sequence[str] | None
+    features: Mapping[str, Feature], cameras: Sequence[str], asked: Sequence[str] | None, by_name: bool = True
 ) -> dict[str, str]:
     """Returns the name of the depth feature for each camera that has one.
 
     `asked` is `data.depth_features`: one name for each camera in order, empty for no depth, or None to match by name.
+    `by_name` is as for `chosen_cameras`.
     """
     named = [name for name, feature in features.items() if feature.is_depth(name) and name not in cameras]
     usable = [name for name in named if _holds_metres(features[name])]
@@ -86,7 +101,8 @@ def depth_by_camera(
         if asked and len(asked) != len(cameras):
             raise UserError(f"data.depth_features needs one name for each camera, in this order: {', '.join(cameras)}.")
         return dict(zip(cameras, asked, strict=False))
-    every = chosen_cameras(features, None)
+    every = [name for name, feature in features.items() if feature.is_pictures and not feature.is_depth(name)]
+    every = [name for name in every if name in cameras or not (by_name and shows_no_scene(name))]
     pairs = {every[0]: usable[0]} if len(every) == len(usable) == 1 else {}
     for name in usable:
         if len(alike := [camera for camera in every if _own_words(camera) == _own_words(name)]) == 1:
@@ -97,6 +113,12 @@ def depth_by_camera(
         elif name not in pairs.values():
             notice("is left out, because its name doesn't tell its camera. Set data.depth_features.", name)
     return {camera: pairs[camera] for camera in cameras if camera in pairs}
+
+
+def shows_no_scene(name: str) -> bool:
+    """Returns whether a picture's name says that it holds ids, a mask, a tactile pad or other measurements."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    return any(_NO_SCENE.fullmatch(word.lower()) for word in words)
 
 
 def _holds_metres(feature: Feature) -> bool:

@@ -1,16 +1,18 @@
 """Reads a dataset's `meta` folder: its features, episodes and tasks, and where each episode's files are."""
 
+import glob
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from vacetune.data.lerobot.features import Feature
-from vacetune.data.lerobot.tables import open_table
+from vacetune.data.lerobot.tables import episodes_in, open_table
 from vacetune.errors import UserError
 from vacetune.notices import listed
 from vacetune.storage.files import parse_json, read_json, read_text
@@ -67,9 +69,11 @@ class Metadata:
     info: Info
     episodes: list[Episode]  # sorted by `episode_index`
     tasks: dict[int, str]  # each task's text, by `task_index`
+    unreadable: dict[Path, str]  # the fault of each table of episodes that is damaged; `episodes` lacks its rows
+    searches_for_rows: bool  # whether an episode's rows may be in another data file than it names, as in lerobot
 
     @classmethod
-    def read(cls, root: Path) -> "Metadata":
+    def read(cls, root: Path, searches_for_rows: bool = True) -> "Metadata":
         """Reads the metadata of the dataset at `root`. Raises a UserError if it is missing or invalid."""
         path = root / "meta" / "info.json"
         if not path.exists():
@@ -88,26 +92,55 @@ class Metadata:
             )
         info = checked(Info, stored, path)
         is_v3 = info.codebase_version == "v3.0"
-        rows = _episode_rows(root) if is_v3 else json_lines(root / "meta" / "episodes.jsonl")
+        unreadable: dict[Path, str] = {}
+        rows = _episode_rows(root, unreadable) if is_v3 else json_lines(root / "meta" / "episodes.jsonl")
         episodes = sorted((checked(Episode, row, place) for place, row in rows), key=lambda each: each.episode_index)
         if twice := [index for index, count in Counter(each.episode_index for each in episodes).items() if count > 1]:
             raise UserError(f"The episodes in {root / 'meta'} list episode {twice[0]} twice. Keep one of the rows.")
-        return cls(root, stored, info, episodes, _tasks(root, is_v3))
+        tasks = read_tasks(_tasks_file(root, is_v3))
+        return cls(root, stored, info, episodes, tasks, unreadable, searches_for_rows and is_v3)
 
     @property
     def is_v3(self) -> bool:
         return self.info.codebase_version == "v3.0"
 
+    @property
+    def tasks_file(self) -> Path:
+        return _tasks_file(self.root, self.is_v3)
+
     def data_file(self, episode: Episode) -> Path:
         """Returns the path of the parquet file that holds the episode's rows."""
-        return self.root / self.filled("data_path", episode.episode_index, *self.file_numbers(episode, "data"))
+        named = self.root / self.path_from_template(
+            "data_path", episode.episode_index, *self.file_numbers(episode, "data")
+        )
+        holders = self._data_files[0].get(episode.episode_index) if self.searches_for_rows else None
+        return holders[0] if holders and named not in holders else named
+
+    def faults_of_unlisted_files(self) -> dict[Path, str]:
+        """Returns the fault of each damaged table of episodes, and of each damaged data file that no episode names."""
+        if not self.unreadable:
+            return {}
+        named = set(map(self.data_file, self.episodes))
+        return self.unreadable | {path: fault for path, fault in self._data_files[1].items() if path not in named}
+
+    @cached_property
+    def _data_files(self) -> tuple[dict[int, list[Path]], dict[Path, str]]:
+        """The data files that hold rows of each episode, and the fault of each file that can't be read."""
+        holders, faults = defaultdict(list), {}
+        for path in sorted(self.root.glob(_PLACEHOLDER.sub("*", glob.escape(self.info.data_path)).lstrip("/"))):
+            try:
+                for index in episodes_in(path):
+                    holders[index].append(path)
+            except UserError as error:
+                faults[path] = str(error)
+        return holders, faults
 
     def picture_file(self, episode: Episode, feature: str) -> Path:
         """Returns the file with the episode's frames of `feature`: a video, or the data file if they are images."""
         if self.info.features[feature].dtype == "image":
             return self.data_file(episode)
         numbers = self.file_numbers(episode, f"videos/{feature}")
-        return self.root / self.filled("video_path", episode.episode_index, *numbers, feature)
+        return self.root / self.path_from_template("video_path", episode.episode_index, *numbers, feature)
 
     def file_numbers(self, episode: Episode, prefix: str) -> tuple[int, int]:
         """Returns the chunk index and file index of an episode's file. `prefix` is `data` or `videos/<feature>`.
@@ -118,7 +151,7 @@ class Metadata:
             return episode.episode_index // self.info.chunks_size, 0
         return int(episode.column(f"{prefix}/chunk_index") or 0), int(episode.column(f"{prefix}/file_index") or 0)
 
-    def filled(self, key: str, index: int, chunk: int, file: int, feature: str = "") -> str:
+    def path_from_template(self, key: str, index: int, chunk: int, file: int, feature: str = "") -> str:
         """Returns a path relative to the root, by filling in a template from `meta/info.json`.
 
         Args:
@@ -151,7 +184,7 @@ def checked(kind: type[Checked], stored: Any, place: object) -> Checked:
         problems = [
             (".".join(map(str, each["loc"])), each["msg"].removeprefix("Value error, ")) for each in error.errors()
         ]
-        raise UserError("\n".join(f"{place} {key}: {problem}. Mend it." for key, problem in problems[:10])) from None
+        raise UserError("\n".join(f"{place} {key}: {problem}. Fix it." for key, problem in problems[:10])) from None
 
 
 def json_lines(path: Path) -> Iterator[tuple[str, Any]]:
@@ -161,31 +194,56 @@ def json_lines(path: Path) -> Iterator[tuple[str, Any]]:
             yield f"{path} line {number}", parse_json(line, f"{path} line {number}")
 
 
+def lines_by_episode(path: Path) -> dict[int, dict[str, Any]]:
+    """Returns the rows of a JSON Lines file by their `episode_index`. A missing file has none."""
+    rows = json_lines(path) if path.exists() else ()
+    return {int(row["episode_index"]): row for _, row in rows if isinstance(row, dict) and "episode_index" in row}
+
+
+def require_readable_statistics(root: Path) -> None:
+    """Raises a UserError if a file of statistics is damaged."""
+    if (path := root / "meta" / "stats.json").exists() and not isinstance(read_json(path, MAX_META_BYTES), dict):
+        raise UserError(f"{path} must hold the statistics of each feature. Fix it, or remove it.")
+    lines_by_episode(root / "meta" / "episodes_stats.jsonl")
+
+
 def episode_tables(root: Path) -> list[Path]:
     """Returns the parquet files that list the episodes of a version 3 dataset, sorted."""
     return sorted((root / "meta" / "episodes").rglob("[!.]*.parquet"))
 
 
-def _episode_rows(root: Path) -> Iterator[tuple[str, Any]]:
-    """Yields the location, for messages, and the row of each version 3 episode, without its statistics."""
+def _episode_rows(root: Path, unreadable: dict[Path, str]) -> Iterator[tuple[str, Any]]:
+    """Yields the location, for messages, and the row of each version 3 episode, without its statistics.
+
+    The fault of a table that can't be read is added to `unreadable`.
+    """
     if not (paths := episode_tables(root)):
         raise UserError(
             f"{root / 'meta/episodes'} holds no parquet file, which v3.0 needs. Download the dataset again."
         )
     for path in paths:
-        with open_table(path) as file:
-            rows = file.read([name for name in file.schema_arrow.names if not name.startswith("stats/")]).to_pylist()
-        yield from ((f"{path} row {number}", row) for number, row in enumerate(rows))
+        try:
+            with open_table(path) as file:
+                table = file.read([name for name in file.schema_arrow.names if not name.startswith("stats/")])
+        except UserError as error:
+            unreadable[path] = str(error)
+            continue
+        yield from ((f"{path} row {number}", row) for number, row in enumerate(table.to_pylist()))
 
 
-def _tasks(root: Path, is_v3: bool) -> dict[int, str]:
-    if not (path := root / "meta" / ("tasks.parquet" if is_v3 else "tasks.jsonl")).exists():
+def _tasks_file(root: Path, is_v3: bool) -> Path:
+    return root / "meta" / ("tasks.parquet" if is_v3 else "tasks.jsonl")
+
+
+def read_tasks(path: Path) -> dict[int, str]:
+    """Returns the text of each task in a tasks file, by `task_index`. A missing file has none."""
+    if not path.exists():
         return {}
-    if is_v3:
+    if path.suffix == ".parquet":
         with open_table(path) as file:
             rows = file.read().to_pylist()
     else:
         rows = [row for _, row in json_lines(path)]
     if not all(isinstance(row, dict) and isinstance(row.get("task_index"), int) for row in rows):
-        raise UserError(f"{path} has a task with no task_index. Mend it.")
+        raise UserError(f"{path} has a task with no task_index. Fix it.")
     return {row["task_index"]: str(row.get("task", row.get("__index_level_0__")) or "") for row in rows}

@@ -1,116 +1,94 @@
-"""Selects the episodes and features of a dataset that go into a new one, and gives their paths there."""
+"""Selects the episodes and features of a dataset that can go into a new one."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from dataclasses import dataclass
 
-from vacetune.data.lerobot.metadata import Episode, Metadata
-from vacetune.data.lerobot.tables import rows_by_episode
+import numpy as np
+
+from vacetune.data.lerobot.copy_checks import check_copies
+from vacetune.data.lerobot.metadata import Episode, Metadata, require_readable_statistics
+from vacetune.data.lerobot.other_files import OtherFiles
+from vacetune.data.lerobot.streams import StreamLocation
+from vacetune.data.lerobot.tables import episode_rows
 from vacetune.data.types import Clip
 from vacetune.errors import UserError
 from vacetune.notices import listed, notice
-
-# lerobot knows no other names in the templates of version 3.
-_V3_TEMPLATES = {
-    "data_path": "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
-    "video_path": "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
-}
+from vacetune.storage.memo import Memo
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The episodes and features of a source dataset that are written to a new dataset.
-
-    An episode's position in `episodes` is its index in the new dataset, which the methods call its `number`.
-    """
+    """The episodes of a source dataset of which all parts have been read without a fault, and their features."""
 
     source: Metadata
-    episodes: list[Episode]
-    rendered: list[str]  # the cameras whose frames are replaced
+    episodes: dict[str, Episode]  # by name, in order
+    rendered: list[str]  # the cameras whose frames a look replaces
     copied: list[str]  # the other video features
     dropped: list[str]  # the video features of which the source has no file
-    late_frames: list[int]  # for each episode, the frames by which its timestamps start late
+    clips: dict[tuple[str, str], Clip]  # by episode name and rendered camera
+    locations: dict[tuple[int, str], StreamLocation]  # of the source's frames, by episode index and video feature
+    other_files: OtherFiles
+    faults: dict[str, list[str]]  # of each episode that has a clip and was left out, by its name
 
     @classmethod
-    def of(cls, source: Metadata, clips: Sequence[Clip], may_skip: bool, most: int | None) -> "Selection":
-        """Selects the episodes of `clips` that have all their cameras and files.
+    def of(cls, source: Metadata, clips: Sequence[Clip], memo: Memo, most: int | None = None) -> "Selection":
+        """Reads all that will be copied of the clips' episodes, and selects the first `most` that have no fault.
 
-        Args:
-            source: The metadata of the dataset that the clips come from.
-            clips: Checked clips, each of one camera or a grid of cameras.
-            may_skip: Whether an incomplete episode is left out with a notice. Otherwise it raises a UserError.
-            most: The largest number of episodes to select, or None for all.
+        `clips` have passed the scan, and each is of one camera or a grid of cameras.
         """
-        cameras = defaultdict(set)
-        for clip in (each for grid in clips for each in grid.tiles or [grid]):
-            cameras[clip.episode].add(clip.camera)
-        features, usable = source.info.features, [each for each in source.episodes if each.name in cameras]
-        rendered = [name for name in features if any(name in own for own in cameras.values())]
-        others = [name for name, feature in features.items() if feature.dtype == "video" and name not in rendered]
-        copied = [name for name in others if any(source.picture_file(each, name).exists() for each in usable)]
-        rows, faults = cache(rows_by_episode), {}
-        complete: list[Episode] = []
+        tiles = {(each.episode, str(each.camera)): each for clip in clips for each in clip.tiles or [clip]}
+        names, cameras = {episode for episode, _ in tiles}, {camera for _, camera in tiles}
+        features, usable = source.info.features, [each for each in source.episodes if each.name in names]
+        rendered = [name for name in features if name in cameras]
+        others = [name for name, feature in features.items() if feature.dtype == "video" and name not in cameras]
+        copied = [name for name in others if any(source.picture_file(x, name).exists() for x in source.episodes)]
+        faults = defaultdict(list)
         for episode in usable:
             needed = [source.data_file(episode), *(source.picture_file(episode, name) for name in copied)]
-            lacks = [f"a usable {name}" for name in rendered if name not in cameras[episode.name]]
+            lacks = [f"a usable {name}" for name in rendered if (episode.name, name) not in tiles]
             if lacks := lacks + [str(path) for path in needed if not path.exists()]:
-                faults[episode.name] = f"{episode.name} can't go into a new dataset, because it lacks {listed(lacks)}."
-            elif most is None or len(complete) < most:
-                complete.append(episode)
-        if faults and not (may_skip and complete):
-            advice = ["Complete the source, or go on without them with data.on_error=skip."] * bool(complete)
-            raise UserError("\n".join([*faults.values(), *advice]))
-        if faults:
-            notice(f"These episodes lack a camera or their rows, and are left out: {listed(faults, 10)}.")
-        if dropped := [name for name in others if name not in copied]:
-            notice(f"The source has no video at all of {listed(dropped)}, so the new dataset has no such feature.")
-        starts = [rows(source.data_file(each))[each.episode_index].first_timestamp for each in complete]
-        return cls(source, complete, rendered, copied, dropped, [max(0, round(x * source.info.fps)) for x in starts])
+                faults[episode.name].append(f"{episode.name} can't go into a new dataset: it lacks {listed(lacks)}.")
+        complete = [episode for episode in usable if episode.name not in faults]
+        images = [name for name, feature in features.items() if feature.dtype == "image" and name not in cameras]
+        found, other_files = check_copies(source, complete, copied, images, memo), OtherFiles.of(source)
+        faults.update({each.name: found.faults[each.episode_index] for each in complete})
+        selected = {each.name: each for each in [each for each in complete if not faults[each.name]][:most]}
+        _require_readable(source, other_files, list(selected.values()), memo)
+        locations = found.locations | {
+            (episode.episode_index, name): tiles[episode.name, name].details["target"]
+            for episode in selected.values()
+            for name in rendered
+        }
+        dropped, faults_only = [x for x in others if x not in copied], {x: each for x, each in faults.items() if each}
+        return cls(source, selected, rendered, copied, dropped, tiles, locations, other_files, faults_only)
 
-    @cached_property
-    def layout(self) -> Metadata:
-        """The source's metadata with the new dataset's path templates."""
-        source = self.source
-        templates = {key: value for key, value in _V3_TEMPLATES.items() if source.is_v3 and getattr(source.info, key)}
-        return replace(source, info=source.info.model_copy(update=templates))
-
-    @cached_property
-    def _numbers(self) -> dict[str, int]:
-        return {episode.name: number for number, episode in enumerate(self.episodes)}
-
-    def number_of(self, episode_name: str) -> int:
-        """Returns the index in the new dataset of the source episode with that name."""
-        return self._numbers[episode_name]
-
-    def holds(self, clip: Clip) -> bool:
-        """Returns whether the clip's episode is selected."""
-        return clip.episode in self._numbers
-
-    @property
-    def is_whole(self) -> bool:
-        """Whether every episode of the source is selected and keeps its index."""
-        return [each.episode_index for each in self.source.episodes] == list(range(len(self.episodes)))
+    def require_complete(self, may_skip: bool) -> None:
+        """Raises a UserError with the faults of the episodes that were left out, or with `may_skip` gives notices."""
+        lines = list(dict.fromkeys(line for each in self.faults.values() for line in each))
+        if lines and not (may_skip and self.episodes):
+            advice = f"Fix the source, or go on without {listed(self.faults)} with data.on_error=skip."
+            raise UserError("\n".join([*lines, *[advice] * bool(self.episodes)]))
+        if lines:
+            notice("\n".join([f"These episodes can't be copied, and are left out: {listed(self.faults, 10)}.", *lines]))
+        if self.dropped:
+            notice(f"The source has no video at all of {listed(self.dropped)}, so the new dataset has no such feature.")
 
     def is_images(self, feature: str) -> bool:
         """Returns whether the feature's frames are images within the data files, rather than videos."""
         return self.source.info.features[feature].dtype == "image"
 
-    def file_numbers(self, number: int, prefix: str) -> tuple[int, int]:
-        """Returns the chunk index and file index in the new dataset. `prefix` is `data` or `videos/<feature>`.
+    def seconds_of(self, episode: Episode) -> np.ndarray:
+        """Returns the timestamp of each of the episode's rows."""
+        return episode_rows(self.source.data_file(episode), episode.episode_index).seconds(self.source.info.fps)
 
-        In version 3 each rendered episode has a video of its own, and other files keep the source's numbers.
-        """
-        if self.source.is_v3 and prefix.removeprefix("videos/") not in self.rendered:
-            return self.source.file_numbers(self.episodes[number], prefix)
-        return divmod(number, self.source.info.chunks_size)
 
-    def data_path(self, number: int) -> str:
-        """Returns the path of an episode's data file, relative to the new dataset's root."""
-        return self.layout.filled("data_path", number, *self.file_numbers(number, "data"))
-
-    def picture_path(self, number: int, feature: str) -> str:
-        """Returns the path of the file with an episode's frames of `feature`, relative to the new dataset's root."""
-        if self.is_images(feature):
-            return self.data_path(number)
-        return self.layout.filled("video_path", number, *self.file_numbers(number, f"videos/{feature}"), feature)
+def _require_readable(source: Metadata, files: OtherFiles, episodes: Sequence[Episode], memo: Memo) -> None:
+    """Reads the statistics and other files that will be copied, and raises a UserError if one can't be read."""
+    require_readable_statistics(source.root)
+    own = [file.path for each in episodes for file in files.by_episode.get(each.episode_index, ())]
+    for path in (source.root / name for name in (*files.common, *files.numbered, *own)):
+        try:
+            memo.file_digest(path)
+        except OSError as error:
+            raise UserError(f"{path} can't be read: {error.strerror}. Check its permissions, or remove it.") from None

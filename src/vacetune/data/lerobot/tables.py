@@ -19,11 +19,15 @@ from vacetune.storage.memo import stamp
 
 
 class EpisodeRows(NamedTuple):
-    """The rows of one episode in a data file, with the timestamp (in seconds) and the task of its first row."""
+    """The rows of one episode in a data file, with the columns that say when they are and what they do."""
 
     rows: range
-    first_timestamp: float
-    task_index: int | None
+    timestamps: np.ndarray | None  # in seconds, in the column's own type; None if the file has no such column
+    task_indices: list[int]  # empty if the file has no such column
+
+    def seconds(self, fps: float) -> np.ndarray:
+        """Returns each row's time as float64. Rows without timestamps are taken to follow one another at `fps`."""
+        return np.arange(len(self.rows)) / fps if self.timestamps is None else self.timestamps.astype(float)
 
 
 @contextmanager
@@ -36,7 +40,8 @@ def open_table(path: Path) -> Iterator[pq.ParquetFile]:
             yield file
     except (pa.ArrowException, OSError) as error:
         cause = str(error).partition("\n")[0][:120].rstrip(".")
-        raise UserError(f"{path} is damaged, or is no parquet file ({cause}). Download it again.") from None
+        advice = "Copy it again, or if its recorder was killed before it closed the file, record those episodes again."
+        raise UserError(f"{path} is damaged, or is no parquet file ({cause}). {advice}") from None
 
 
 def rows_by_episode(path: Path) -> dict[int, EpisodeRows]:
@@ -47,14 +52,37 @@ def rows_by_episode(path: Path) -> dict[int, EpisodeRows]:
     if "episode_index" not in names or table["episode_index"].null_count:
         raise UserError(f"{path} has rows with no episode_index. Export it again.")
     columns = {name: flat(table[name]) for name in names}
+    if odd := [name for name, values in columns.items() if values.dtype.kind not in "fiu" or len(values) != len(table)]:
+        raise UserError(f"{path} doesn't have one number in each row of its column {odd[0]}. Export it again.")
     episodes, found = columns["episode_index"], {}
     starts = np.flatnonzero(np.diff(episodes, prepend=-1)).tolist()
     for start, end in zip(starts, [*starts[1:], len(episodes)], strict=False):
         if (index := int(episodes[start])) in found:
             raise UserError(f"{path} has the rows of episode {index} in several places. Sort it by `index`.")
-        first = {name: np.nan_to_num(values[start]).item() for name, values in columns.items()}
-        found[index] = EpisodeRows(range(start, end), first.get("timestamp", 0), first.get("task_index"))
+        timestamps = columns["timestamp"][start:end] if "timestamp" in columns else None
+        tasks = np.nan_to_num(columns["task_index"][start:end], nan=-1) if "task_index" in columns else np.empty(0)
+        found[index] = EpisodeRows(range(start, end), timestamps, tasks.astype(int).tolist())
     return found
+
+
+def episode_rows(path: Path, index: int) -> EpisodeRows:
+    """Returns the rows of one episode in a data file. The last few files are remembered while they are unchanged."""
+    if (found := _remembered_rows(path, stamp([path])).get(index)) is None:
+        raise UserError(f"{path} has no rows of episode {index}. Was it changed after the job started? Start again.")
+    return found
+
+
+@lru_cache(maxsize=4)
+def _remembered_rows(path: Path, version: str) -> dict[int, EpisodeRows]:
+    return rows_by_episode(path)
+
+
+def episodes_in(path: Path) -> list[int]:
+    """Returns the indices of the episodes that have rows in a data file."""
+    with open_table(path) as file:
+        if "episode_index" not in file.schema_arrow.names:
+            return []
+        return [int(index) for index in np.unique(flat(file.read(["episode_index"])["episode_index"].drop_null()))]
 
 
 def flat(column: Any) -> np.ndarray:
@@ -68,6 +96,12 @@ def flat(column: Any) -> np.ndarray:
 
 def read_images(path: Path, feature: str, rows: Sequence[int]) -> Iterator[Image.Image]:
     """Yields the images in those `rows` of the column `feature`. Rows may repeat, but must not decrease."""
+    for row, cell in zip(rows, read_cells(path, feature, rows), strict=True):
+        yield _image(cell, f"{path} row {row}")
+
+
+def read_cells(path: Path, feature: str, rows: Sequence[int]) -> Iterator[Any]:
+    """Yields the cells in those `rows` of the column `feature`, as Python values. `rows` are as for `read_images`."""
     with open_table(path) as file:
         if feature not in file.schema_arrow.names:
             raise UserError(f"{path} has no column {feature}, which meta/info.json lists. Export it again.")
@@ -75,7 +109,7 @@ def read_images(path: Path, feature: str, rows: Sequence[int]) -> Iterator[Image
     for group, own in groupby(rows, lambda row: int(np.searchsorted(starts, row, side="right")) - 1):
         cells = _cells(path, stamp([path]), feature, group)
         for row in own:
-            yield _image(cells[row - starts[group]].as_py(), f"{path} row {row}")
+            yield cells[row - starts[group]].as_py()
 
 
 @lru_cache(maxsize=4)

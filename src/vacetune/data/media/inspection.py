@@ -1,6 +1,7 @@
 """Decodes a video in one full pass, to learn what it really holds and whether it is damaged."""
 
 import re
+import zlib
 from bisect import bisect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -57,6 +58,8 @@ class VideoInfo:
     hdr: str | None = None  # the name of its transfer function
     missing: int = 0  # how many frames its timestamps skip; see `Timing`
     span: range | None = None  # the frames of the file that this describes, if not all. Seek points stay the file's
+    seconds: np.ndarray | None = None  # the timestamp of each frame of the file, if they are usable
+    checksums: np.ndarray | None = None  # of the decoded samples of each frame of the file, if asked for
 
     def cut(self, span: range) -> "VideoInfo":
         """Returns the description of only the frames in `span`."""
@@ -112,7 +115,20 @@ def _brightness_reader(first: av.VideoFrame) -> Callable[[av.VideoFrame], np.nda
     return read
 
 
-def inspect_video(path: Path, kind: Kind = "rgb", seek_spacing: int | None = None) -> VideoInfo:
+def _checksum(frame: av.VideoFrame) -> int:
+    """Returns a CRC of a frame's decoded samples. It leaves out the padding of their rows, which is undefined."""
+    sample_bytes = -(-frame.format.components[0].bits // 8)
+    pixel_bytes = sample_bytes if frame.format.is_planar else max(1, frame.format.padded_bits_per_pixel // 8)
+    checksum = 0
+    for plane in frame.planes[: 1 if frame.format.has_palette else None]:
+        rows = np.frombuffer(plane, np.uint8).reshape(plane.height, -1)  # type: ignore[call-overload]
+        checksum = zlib.crc32(np.ascontiguousarray(rows[:, : plane.width * pixel_bytes]), checksum)
+    return checksum
+
+
+def inspect_video(
+    path: Path, kind: Kind = "rgb", seek_spacing: int | None = None, with_checksums: bool = False
+) -> VideoInfo:
     """Decodes every frame and returns what the video holds. Raises `UserError` if the file is damaged.
 
     Args:
@@ -120,15 +136,16 @@ def inspect_video(path: Path, kind: Kind = "rgb", seek_spacing: int | None = Non
         kind: How it will be read. "gray" also measures the values, and "alpha" the values and the opacity.
         seek_spacing: At most one seek point is kept in each block of this many frames. None means
             `FRAMES_BETWEEN_SEEK_POINTS`.
+        with_checksums: Whether to fill in `checksums`.
     """
     with decoder_errors() as errors:
         try:
-            return _inspect(path, kind, seek_spacing, errors, stops_at_any_error=True)
+            return _inspect(path, kind, seek_spacing, with_checksums, errors, stops_at_any_error=True)
         except UserError:
             if not errors or not all(_ERRORS_AT_A_CUT.search(text) for _, _, text in errors):
                 raise
         errors.clear()
-        return _inspect(path, kind, seek_spacing, errors, stops_at_any_error=False)
+        return _inspect(path, kind, seek_spacing, with_checksums, errors, stops_at_any_error=False)
 
 
 def _intact_frames(
@@ -164,12 +181,13 @@ def _intact_frames(
 
 
 def _inspect(
-    path: Path, kind: Kind, seek_spacing: int | None, errors: list[Any], stops_at_any_error: bool
+    path: Path, kind: Kind, seek_spacing: int | None, with_checksums: bool, errors: list[Any], stops_at_any_error: bool
 ) -> VideoInfo:
     """Makes one decoding pass for `inspect_video`. `errors` is the list that `decoder_errors` is filling."""
     reformatter, alpha_reformatter = VideoReformatter(), VideoReformatter()
     stamps: list[int | None] = []
     key_frames: list[int] = []
+    checksums: list[int] = []
     thumbnails: list[np.ndarray] = []
     opacities: set[float] = set()
     first, peak, spread = None, 0, 0
@@ -188,6 +206,8 @@ def _inspect(
             if frame.key_frame:
                 key_frames.append(len(stamps))
             stamps.append(frame.pts)
+            if with_checksums:
+                checksums.append(_checksum(frame))
             if kind == "rgb":
                 thumbnails.append(brightness(frame) if frame.format.name == first.format.name else thumbnails[-1])
                 continue
@@ -230,6 +250,8 @@ def _inspect(
             alpha_peak=int(max(opacities)) if len(opacities) > 1 else None,
             hdr=_HDR_TRANSFERS.get(first.color_trc),
             missing=timing.missing,
+            seconds=np.array(known) * time_base if ordered else None,
+            checksums=np.array(checksums, np.uint32) if with_checksums else None,
         )
 
 

@@ -125,13 +125,23 @@ def read_frames(
     reformatter = VideoReformatter()
     frames = _frames_with_alpha(path) if kind == "alpha" else _numbered_frames(path, indices[0], seek_points)
     for wanted, repeats in groupby(indices):
-        frame = next((frame for index, frame in frames if index == wanted), None)
-        if frame is None:
-            raise UserError(f"{path} has no frame {wanted}. Was it changed after the run started? Start again.")
-        pixels = pixels_of(frame, kind, reformatter)
+        pixels = pixels_of(_frame_numbered(wanted, frames, path), kind, reformatter)
         pixels = pixels if kind == "rgb" else first_channel(pixels)
         for _ in repeats:
             yield pixels
+
+
+def decoded_frames(path: Path, indices: Sequence[int], seek_points: SeekPoints = ()) -> Iterator[av.VideoFrame]:
+    """Yields the frames at increasing `indices` as the decoder gives them, with no conversion."""
+    frames = _numbered_frames(path, indices[0], seek_points)
+    for wanted in indices:
+        yield _frame_numbered(wanted, frames, path)
+
+
+def _frame_numbered(wanted: int, frames: Iterator[tuple[int, av.VideoFrame]], path: Path) -> av.VideoFrame:
+    if (frame := next((frame for index, frame in frames if index == wanted), None)) is None:
+        raise UserError(f"{path} has no frame {wanted}. Was it changed after the run started? Start again.")
+    return frame
 
 
 def all_frames(path: Path, kind: Kind = "rgb") -> Iterator[np.ndarray]:

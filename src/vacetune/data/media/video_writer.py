@@ -1,5 +1,7 @@
 """Writes videos, losslessly or for viewing."""
 
+import os
+import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,23 +17,28 @@ from vacetune.storage.files import atomic_write
 
 # Otherwise Matroska writes a random id into each file.
 _SAME_BYTES = {"fflags": "+bitexact"}
-CRF, PRESET = 12, "fast"
-_TICK = Fraction(1, 90_000)
+_TICKS_IN_A_SECOND = 90_000
+
+# Writes the next frame: H x W x 3 or H x W uint8 pixels, or a decoded frame that needs no conversion.
+AddFrame = Callable[[np.ndarray | av.VideoFrame], None]
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """An FFmpeg encoder with its options."""
+    """An FFmpeg encoder with its options, and how its packets are timed in an MP4 file."""
 
     encoder: str
     options: Mapping[str, str] = field(default_factory=dict)
     pixel_format: str | None = None  # None is 4:2:0, or 4:4:4 for a frame with an odd side
+    timescale: int | None = None  # the file's ticks in a second; None leaves that to FFmpeg
+    reorder_delay: int = 0  # frames by which packets are marked for decoding before they are shown
 
 
-H264 = Encoding("libx264", {"crf": str(CRF), "preset": PRESET})
+H264 = Encoding("libx264", {"crf": "12", "preset": "fast"})
 FFV1 = Encoding("ffv1", pixel_format="bgr0")
 # Each packet is a whole PNG file.
 PNG = Encoding("png", {"compression_level": "2", "pred": "up"}, "rgb24")
+PNG_RATE = 30  # such videos only hold images, so any rate does
 
 
 def write_video(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
@@ -51,7 +58,8 @@ def video_writer(
     times: Sequence[float] | None = None,
     durable: bool = False,
     encoding: Encoding | None = None,
-) -> Iterator[Callable[[np.ndarray], None]]:
+    comment: str = "",
+) -> Iterator[AddFrame]:
     """Yields a function that writes the next frame. The file appears complete when the block ends, or not at all.
 
     Args:
@@ -60,44 +68,79 @@ def video_writer(
         times: Each frame's time in seconds, if the frames are unevenly spaced.
         durable: Whether the file is flushed to the disk.
         encoding: The encoder. None chooses it by the file's extension, as in `write_video`.
+        comment: Text for the file's metadata.
     """
     encoding, places = encoding or (FFV1 if path.suffix == ".mkv" else H264), count()
-    is_matroska = encoding == FFV1
-    # MP4 would round the time of a late first frame to a millisecond.
-    options = _SAME_BYTES | ({"movie_timescale": str(_TICK.denominator)} if times and not is_matroska else {})
+    is_matroska, rate = encoding == FFV1, Fraction(fps).limit_denominator(1001)
+    tick, options = Fraction(1, encoding.timescale or _TICKS_IN_A_SECOND), dict(_SAME_BYTES)
+    if (times or encoding.timescale) and not is_matroska:
+        # MP4 would round the time of a late first frame, and the video's length, to a millisecond.
+        options |= dict.fromkeys(("movie_timescale", "video_track_timescale"), str(tick.denominator))
+    os.environ.setdefault("SVT_LOG", "1")  # SVT-AV1 would print its settings for each video
     with (
         atomic_write(path, durable) as scratch,
         av.open(str(scratch.absolute()), "w", "matroska" if is_matroska else "mp4", options) as container,
     ):
-        stream = container.add_stream(encoding.encoder, rate=Fraction(fps).limit_denominator(1001))
+        container.metadata.update({"comment": comment} if comment else {})
+        stream = container.add_stream(encoding.encoder, rate=rate)
         assert isinstance(stream, av.VideoStream)
-        if times:
-            stream.codec_context.time_base = _TICK
+        time_base = stream.codec_context.time_base = tick if times else 1 / rate
 
-        def add(pixels: np.ndarray) -> None:
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "gray" if pixels.ndim == 2 else "rgb24")
+        def mux(packets: list[av.Packet]) -> None:
+            for packet in packets:
+                if encoding.reorder_delay and packet.pts is not None:
+                    packet.dts = packet.pts - round(encoding.reorder_delay / rate / time_base)
+                container.mux(packet)
+
+        def add(picture: np.ndarray | av.VideoFrame) -> None:
+            frame = picture if isinstance(picture, av.VideoFrame) else _frame_of(picture)
             if (index := next(places)) == 0:
-                _configure(stream, frame, encoding)
-            if str(stream.pix_fmt).startswith("yuv"):
-                frame = frame.reformat(
-                    format=stream.pix_fmt, dst_colorspace=Colorspace.ITU601, dst_color_range=ColorRange.MPEG
-                )
-            if times:
-                frame.pts, frame.time_base = round(times[index] / _TICK), _TICK
-            container.mux(stream.encode(frame))
+                _open_encoder(stream, frame, encoding)
+            if str(stream.pix_fmt).startswith("yuv") and frame.format.name != stream.pix_fmt:
+                levels = ColorRange.JPEG if str(stream.pix_fmt).startswith("yuvj") else ColorRange.MPEG
+                frame = frame.reformat(format=stream.pix_fmt, dst_colorspace=Colorspace.ITU601, dst_color_range=levels)
+            frame.pts, frame.time_base = round(times[index] / tick) if times else index, time_base
+            mux(stream.encode(frame))
 
         yield add
-        container.mux(stream.encode())
+        mux(stream.encode())
 
 
-def _configure(stream: av.VideoStream, frame: av.VideoFrame, encoding: Encoding) -> None:
-    """Sets the stream's size, pixel format and encoder options from its first frame."""
+def write_png_video(path: Path, files: Iterable[bytes]) -> None:
+    """Writes the bytes of PNG files as the frames of a video, as `video_writer` would with `PNG` at `PNG_RATE`."""
+    with atomic_write(path) as scratch, av.open(str(scratch.absolute()), "w", "mp4", _SAME_BYTES) as container:
+        stream = container.add_stream(PNG.encoder, rate=PNG_RATE)
+        assert isinstance(stream, av.VideoStream)
+        for index, file in enumerate(files):
+            if index == 0:
+                stream.width, stream.height = struct.unpack_from(">II", file, 16)  # from the PNG's header
+                stream.pix_fmt = "rgb24"
+            packet = av.Packet(file)
+            packet.stream, packet.time_base, packet.is_keyframe = stream, Fraction(1, PNG_RATE), True
+            packet.pts = packet.dts = index
+            container.mux(packet)
+
+
+def _frame_of(pixels: np.ndarray) -> av.VideoFrame:
+    return av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "gray" if pixels.ndim == 2 else "rgb24")
+
+
+def _open_encoder(stream: av.VideoStream, frame: av.VideoFrame, encoding: Encoding) -> None:
+    """Sets the stream's size, pixel format and colours from its first frame, and starts its encoder."""
     stream.width, stream.height = frame.width, frame.height
-    stream.codec_context.thread_count = 1
+    context = stream.codec_context
+    context.thread_count = 1
     if encoding == FFV1 and frame.format.name == "gray":
         stream.pix_fmt = "gray"
     else:
         stream.pix_fmt = encoding.pixel_format or ("yuv444p" if frame.width % 2 or frame.height % 2 else "yuv420p")
+    is_converted = stream.pix_fmt.startswith("yuv") and frame.format.name != stream.pix_fmt
+    if stream.pix_fmt.startswith("yuv") and not is_converted:
+        context.colorspace, context.color_range = frame.colorspace, frame.color_range
     # The tag keeps players from assuming BT.709 for large frames.
-    tag = {"colorspace": "smpte170m"} if stream.pix_fmt.startswith("yuv") else {}
-    stream.codec_context.options = {**encoding.options, **tag}
+    context.options = {**encoding.options, **({"colorspace": "smpte170m"} if is_converted else {})}
+    if encoding.encoder == "libsvtav1" and hasattr(os, "sched_getscheduler"):
+        # Run by root, SVT-AV1 leaves the calling thread at real-time priority, where it would starve the others.
+        before = os.sched_getscheduler(0), os.sched_getparam(0)
+        context.open()
+        os.sched_setscheduler(0, *before)

@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field
 
 from vacetune.data.control import CONTROLS, Control
-from vacetune.data.sources.reading_rules import ReadingRules, rules_numbered
+from vacetune.data.sources.reading_rules import NEWEST_RULES, ReadingRules, rules_numbered
 from vacetune.data.types import DEPTH_LAYERS, Clip, Entry, Layers
 from vacetune.errors import UserError
 from vacetune.settings import FolderOrHubName, Mark, Names, Settings, Text, UserPath
@@ -34,7 +34,7 @@ class Source(Settings):
     reference_frame: Annotated[
         Literal["first", "middle", "last", "random"] | None, Mark.NOT_IN_SCAN, Mark.DECIDES_VIDEOS
     ]
-    reading_rules: Literal[1, 2] | None = None  # None reads by the newest rules, until a run records its own
+    reading_rules: Literal[1, 2, 3] | None = None  # None reads by the newest rules, until a run records its own
     val_episodes: Annotated[Names, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN] = None
     grid: Annotated[bool, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN, Mark.DECIDES_VIDEOS] = False
     by_length: Annotated[bool, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN] = False
@@ -108,7 +108,20 @@ class Source(Settings):
 
     def pixel_identity(self) -> list[Any]:
         """Returns the part of a cache key that identifies this source: its settings that decide pixels."""
-        return self.identity(*self.marked_keys(Mark.NOT_IN_PIXELS))
+        # Where the third rules read other pixels than the second, the clip's digest differs too. So caches stay valid.
+        same_pixels = self.replace(reading_rules=2) if self.reading_rules == 3 else self
+        return same_pixels.identity(*self.marked_keys(Mark.NOT_IN_PIXELS))
+
+    def for_rendering(self) -> Self:
+        """Returns the source under the rules by which `render` reads it, whichever release trained the run.
+
+        They are the newest, except that plain files keep the first release's, under which their clips have other ids.
+        """
+        return self if self.reading_rules == 1 and not self.depth_model else self.under_rules(NEWEST_RULES)
+
+    def under_rules(self, number: int) -> Self:
+        """Returns the source, and every member of a mix, under the reading rules with that number."""
+        return self.replace(reading_rules=number)
 
     def stand_in_frame(self, clip: Clip, indices: Sequence[int], rng: np.random.Generator | None) -> int | None:
         """Returns the index of the frame that serves as the reference of a clip that has none, or else None.

@@ -1,24 +1,32 @@
 """The source that reads a LeRobot dataset in place, with no conversion."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Self
 
 import cv2
+import numpy as np
+from pydantic import model_validator
 
 from vacetune.data.geometry import assumed_lens, inverse_depth_bytes, normals_from_depth
 from vacetune.data.grid import camera_name
+from vacetune.data.lerobot import by_position
 from vacetune.data.lerobot.features import chosen_cameras, depth_by_camera
-from vacetune.data.lerobot.metadata import Metadata, episode_name
-from vacetune.data.lerobot.streams import inspect_stream, read_colours, read_depths, stream_specs
+from vacetune.data.lerobot.matching import stream_specs
+from vacetune.data.lerobot.metadata import Metadata, episode_name, read_tasks
+from vacetune.data.lerobot.streams import inspect_stream, read_colours, read_depths
 from vacetune.data.lerobot.tables import EpisodeRows, rows_by_episode
+from vacetune.data.media.frame_rate import Timing, timing_of
 from vacetune.data.shared_files import once
 from vacetune.data.sources.base import CaptionedSource, side_by_side
+from vacetune.data.sources.reading_rules import NEWEST_RULES, RULE_IS_KEPT
 from vacetune.data.types import DEPTH_LAYERS, Clip, Entry, Layers
 from vacetune.errors import UserError
-from vacetune.notices import notice
+from vacetune.notices import listed, notice
 from vacetune.settings import FolderOrHubName, Mark, Names
+from vacetune.storage.files import digest
 from vacetune.storage.hub import local_copy
 
 
@@ -31,16 +39,28 @@ class LeRobot(CaptionedSource):
     root: FolderOrHubName
     cameras: Annotated[Names, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN]
     depth_features: Annotated[Names, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN]
+    force_caption: Annotated[bool, Mark.NOT_IN_PIXELS] = False
+
+    @model_validator(mode="after")
+    def _has_a_caption_to_force(self) -> Self:
+        if self.force_caption and self.caption is None:
+            raise ValueError("data.force_caption=true needs the text, as in data.caption='A robot stacks cups.'")
+        return self
 
     def metadata(self) -> Metadata:
         """Returns the dataset's metadata. If `root` is a Hub name that is not on the disk, it is downloaded first."""
-        return Metadata.read(local_copy(self.root, "data.root", "dataset"))
+        return Metadata.read(local_copy(self.root, "data.root", "dataset"), self.rules.follows_lerobot)
+
+    def for_rendering(self) -> Self:
+        return self.under_rules(NEWEST_RULES)
 
     def find(self) -> list[Entry]:
-        metadata = self.metadata()
-        cameras = chosen_cameras(metadata.info.features, self.cameras)
-        depths = depth_by_camera(metadata.info.features, cameras, self.depth_features)
-        specs = {name: stream_specs(metadata, name, name not in cameras) for name in (*cameras, *depths.values())}
+        metadata, is_current = self.metadata(), self.rules.follows_lerobot
+        cameras = chosen_cameras(metadata.info.features, self.cameras, is_current)
+        depths = depth_by_camera(metadata.info.features, cameras, self.depth_features, is_current)
+        specs = {
+            name: stream_specs(metadata, name, name not in cameras, is_current) for name in (*cameras, *depths.values())
+        }
         indices_of_tasks = {text: index for index, text in metadata.tasks.items()}
         entries = []
         for place, episode in enumerate(metadata.episodes):
@@ -49,12 +69,16 @@ class LeRobot(CaptionedSource):
                 continue
             tasks = [[indices_of_tasks.get(text), text] for text in episode.tasks if isinstance(text, str)]
             about = {"fps": metadata.info.fps, "tasks": tasks}
+            shared_files = {"rows": metadata.data_file(episode), "tasks": metadata.tasks_file}
             for camera in cameras:
                 features = {"target": camera} | ({"depth": depths[camera]} if camera in depths else {})
-                files = {layer: metadata.picture_file(episode, name) for layer, name in features.items()}
+                files = {layer: metadata.picture_file(episode, name) for layer, name in features.items()} | shared_files
                 details = about | {layer: specs[name][place] for layer, name in features.items()}
-                files["rows"] = metadata.data_file(episode)
                 entries.append(Entry(f"{episode.name}/{camera_name(camera)}", episode.name, files, details, camera))
+        # The episodes of a damaged table are unknown, so the file stands for them, and `data.on_error` applies to it.
+        for path, fault in metadata.faults_of_unlisted_files().items():
+            name, files = path.relative_to(metadata.root).as_posix(), dict.fromkeys(("target", "depth"), path)
+            entries += [Entry(f"{name}/{camera_name(each)}", name, files, {"fault": fault}, each) for each in cameras]
         return entries
 
     def records_depth(self, entry: Entry) -> bool:
@@ -64,24 +88,40 @@ class LeRobot(CaptionedSource):
         return episode_name(int(typed)) if typed.isdecimal() else typed
 
     def inspect(self, entry: Entry, layers: frozenset[str]) -> list[Clip]:
+        if "fault" in entry.details:
+            raise UserError(entry.details["fault"])
         files = {layer: entry.files[layer] for layer in ["target", *["depth"] * bool(layers & DEPTH_LAYERS)]}
-        found = {layer: inspect_stream(path, entry.details[layer], layer == "depth") for layer, path in files.items()}
-        (_, size, _), (_, depth_size, _) = found["target"], found.get("depth", found["target"])
+        rows, fps, by_time = _checked_rows(entry), entry.details["fps"], self.rules.follows_lerobot
+        seconds = rows.seconds(fps)
+        streams = {
+            layer: inspect_stream(path, entry.details[layer], layer == "depth", seconds if by_time else None)
+            for layer, path in files.items()
+        }
+        size, depth_size = streams["target"].size, streams.get("depth", streams["target"]).size
         if abs(size.width * depth_size.height / (size.height * depth_size.width) - 1) > 0.01:
             raise UserError(
                 f"{files['depth']} is {depth_size}, and its camera is {size}. Align the depth to the camera."
             )
+        is_in_order = any(stream.location.get("in_order") for stream in streams.values())
+        if is_in_order:
+            notice("has timestamps that don't find its frames. They are as many, so row i is taken to be its frame i.")
+        if not by_time and np.abs(seconds * fps - np.arange(len(seconds))).max() > 0.5:
+            notice(f"is read with row i as its frame i, whatever its timestamps say. {RULE_IS_KEPT}")
+        has_timed_frames = by_time and not is_in_order and "column" not in entry.details["target"]
+        timing = _timing(seconds, fps) if has_timed_frames else Timing(fps)
         clip = Clip(
             id=entry.id,
             episode=entry.episode,
             files=files,
             layers=frozenset({"target"}) | layers & DEPTH_LAYERS,
-            frames=entry.details["target"]["length"],
+            frames=len(seconds),
             size=size,
-            fps=entry.details["fps"],
-            caption=self._caption(entry.details["tasks"], _checked_rows(entry)),
-            details={layer: location for layer, (location, _, _) in found.items()},
-            seek_hints={layer: list(map(list, points)) for layer, (_, _, points) in found.items()},
+            fps=timing.fps,
+            times=timing.times,
+            caption=self._caption(entry, rows),
+            details={layer: stream.location for layer, stream in streams.items()},
+            seek_hints={layer: list(map(list, stream.seek_points)) for layer, stream in streams.items()},
+            pixel_digest=digest([stream.pixel_digest for stream in streams.values()]) if by_time else "",
         )
         return [clip]
 
@@ -100,22 +140,51 @@ class LeRobot(CaptionedSource):
                     frame["normal"] = normals_from_depth(metres, assumed_lens(*clip.size))
             yield {layer: frame[layer] for layer in layers}
 
-    def _caption(self, tasks: list[list[Any]], rows: EpisodeRows | None) -> str:
-        """Returns an episode's caption: the text of its task, or `data.caption` if that has no words.
-
-        `tasks` holds [task index, text] pairs. The task that the rows name is preferred, because an episode's other
-        tasks may be labels such as `valid`.
-        """
-        own = [text for index, text in tasks if rows and index == rows.task_index] or [text for _, text in tasks]
-        if caption := next((text.strip() for text in own if any(map(str.isalpha, text))), None):
-            return caption
-        if self.caption is None:
+    def _caption(self, entry: Entry, rows: EpisodeRows) -> str:
+        """Returns an episode's caption: the text of its task, or `data.caption` if that has no words or is forced."""
+        typed = (self.caption or "").strip()
+        if self.force_caption:
+            return typed
+        if self.rules.follows_lerobot:
+            task = _commonest_task(entry, rows)
+        else:
+            task = by_position.task_text(entry.details["tasks"], rows.task_indices)
+        if task and typed:
+            notice("has a task with words, so data.caption is not used. data.force_caption=true would use it.")
+        if not task and self.caption is None:
             notice("has a task with no words, so its caption is empty. Set data.caption.")
-        return (self.caption or "").strip()
+        return task or typed
 
 
-def _checked_rows(entry: Entry) -> EpisodeRows | None:
-    """Returns the episode's rows, checked against its length, or None if it has no data file.
+def _commonest_task(entry: Entry, rows: EpisodeRows) -> str:
+    """Returns the text with words that most of an episode's rows name, or the empty string if there is none.
+
+    If the tasks file has no text for them, the episode's own list of tasks is used.
+    """
+    path = entry.files["tasks"]
+    texts = once("tasks", path, partial(read_tasks, path))
+    named = Counter(texts[index].strip() for index in rows.task_indices if index in texts)
+    if not named:
+        return by_position.task_text(entry.details["tasks"], rows.task_indices)
+    worded = [text for text, _ in named.most_common() if any(map(str.isalpha, text))]
+    if len(worded) > 1:
+        notice(
+            f"has several tasks. Its caption is the commonest, {worded[0]!r}, and not {listed(map(repr, worded[1:]))}."
+        )
+    return worded[0] if worded else ""
+
+
+def _timing(seconds: np.ndarray, fps: float) -> Timing:
+    """Returns the timing of rows at these times. Their rate is that of their usual step, whatever gaps they have."""
+    if len(seconds) == 1:
+        return Timing(fps)
+    usual = round(1 / float(np.median(np.diff(seconds))), 2)
+    usual = fps if abs(usual / fps - 1) < 0.01 else usual
+    return Timing(usual, timing_of(seconds - seconds[0], [usual], reorders=False).times)
+
+
+def _checked_rows(entry: Entry) -> EpisodeRows:
+    """Returns the episode's rows, checked against its length. If it has no data file, they have no columns.
 
     Training needs no rows, but rows that disagree with the metadata put the episode's frames in doubt.
     """
@@ -123,13 +192,12 @@ def _checked_rows(entry: Entry) -> EpisodeRows | None:
     index, length = entry.details["target"]["episode"], entry.details["target"]["length"]
     if not path.exists():
         notice("has no data file. It can be trained on, but not written to a new dataset.")
-        return None
+        return EpisodeRows(range(length), None, [])
     found = once("rows", path, partial(rows_by_episode, path)).get(index)
     if found is None or len(found.rows) != length:
         count = len(found.rows) if found else 0
         raise UserError(
-            f"{path} has {count} rows of episode {index}, and the metadata gives it {length}. Download it again."
+            f"{path} has {count} rows of episode {index}, and the metadata gives it {length}. "
+            "Correct its length in the episodes' table, or delete the episode."
         )
-    if abs(found.first_timestamp) * entry.details["fps"] > 0.5:
-        notice(f"has timestamps that start at {found.first_timestamp:.3g} s. Row i is still taken to be its frame i.")
     return found

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 from vacetune.data.control import Control
 from vacetune.data.sources.base import Source
@@ -34,6 +34,10 @@ class Mix(Source):
         members = self.members.items() if mark is Mark.OPERATIONAL else ()
         within = [f"sources.{name}.{key}" for name, member in members for key in member.marked_keys(mark)]
         return super().marked_keys(mark) + within
+
+    def under_rules(self, number: int) -> Self:
+        sources = {name: entry | {"reading_rules": number} for name, entry in self.sources.items()}
+        return self.replace(reading_rules=number, sources=sources)
 
     def can_supply(self, control: Control | type[Control]) -> bool:
         return all(member.can_supply(control) for member in self.members.values())

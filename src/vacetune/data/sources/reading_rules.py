@@ -16,12 +16,14 @@ from vacetune.notices import notice
 from vacetune.storage.files import files_by_name
 
 DepthRange = tuple[float, float] | None
-_KEPT = "The run keeps that, as it began with it; a new run doesn't."
+RULE_IS_KEPT = "The run keeps that, as it began with it; a new run doesn't."
 
 
 class ReadingRules:
-    """The current rules for reading files. Each attribute and method is a point at which `FirstRules` differs."""
+    """The current rules for reading files. Each attribute and method is a point at which earlier rules differ."""
 
+    # A LeRobot dataset is read as lerobot reads it: frames by time, and tasks and files by what its rows say.
+    follows_lerobot = True
     pads_photos = False  # whether a photo is padded to a video's length
     separates_namesakes = True  # two files that differ only in their extensions are two episodes
     finds_mask_folders = True  # a bundle's mask may be a folder of frames
@@ -67,7 +69,13 @@ class ReadingRules:
         """Gives a notice if photos among the clips are padded to the videos' count of `frames`."""
 
 
-class FirstRules(ReadingRules):
+class SecondRules(ReadingRules):
+    """The rules of `data.reading_rules=2`, under which row i of a LeRobot episode is always its frame i."""
+
+    follows_lerobot = False
+
+
+class FirstRules(SecondRules):
     """The rules of `data.reading_rules=1`. They give a notice where they change what is read."""
 
     pads_photos = True
@@ -81,23 +89,23 @@ class FirstRules(ReadingRules):
             self._listings[path.parent] = set(files_by_name(path.parent).values())
         if path in self._listings[path.parent] and path.suffix.lower() in VIDEO_SUFFIXES:
             return False
-        notice(f"is left out. {_KEPT}", path)
+        notice(f"is left out. {RULE_IS_KEPT}", path)
         return True
 
     def gives_photos_to_ffmpeg(self, paths: Collection[Path]) -> bool:
         return all(path.suffix.lower() in IMAGE_SUFFIXES for path in paths)
 
     def uses_alpha(self) -> bool:
-        notice(f"has a mask whose matte is in its alpha, which is ignored. {_KEPT}")
+        notice(f"has a mask whose matte is in its alpha, which is ignored. {RULE_IS_KEPT}")
         return False
 
     def keeps_listed_prompt(self, place: str) -> bool:
-        notice(f"has a list for a prompt, which is used with its brackets. {_KEPT}", place)
+        notice(f"has a list for a prompt, which is used with its brackets. {RULE_IS_KEPT}", place)
         return True
 
     def header(self, path: Path, parsed: list[str], split_at_separators: list[str]) -> list[str]:
         if split_at_separators != parsed:
-            notice(f"has a separator within a column's name, which shifts the columns after it. {_KEPT}", path)
+            notice(f"has a separator within a column's name, which shifts the columns after it. {RULE_IS_KEPT}", path)
         return split_at_separators
 
     def row_entry(self, entry: Entry, names: Mapping[str, str], episode: object, folder: Path) -> Entry:
@@ -111,25 +119,25 @@ class FirstRules(ReadingRules):
             id = (lead if lead.is_dir() else lead.with_suffix("")).relative_to(folder).as_posix()
         first = Entry(id, id if episode is None else str(episode), files, entry.details)
         if (first.id, first.episode) != (entry.id, entry.episode):
-            notice(f"has an id or an episode that may be mixed up with another's. {_KEPT}", place)
+            notice(f"has an id or an episode that may be mixed up with another's. {RULE_IS_KEPT}", place)
         if any(path.resolve() != entry.files[role].resolve() for role, path in files.items()):
-            notice(f"names a file through `..` and a link, and gets another than a shell would. {_KEPT}", place)
+            notice(f"names a file through `..` and a link, and gets another than a shell would. {RULE_IS_KEPT}", place)
         return first
 
     def depth_range(self, without_strays: DepthRange, of_all_pixels: Callable[[], DepthRange]) -> DepthRange:
         full = of_all_pixels()
         if without_strays and full and without_strays[0] > 1.25 * full[0]:
-            notice(f"has its depth scaled by a few stray pixels, which darken the rest. {_KEPT}")
+            notice(f"has its depth scaled by a few stray pixels, which darken the rest. {RULE_IS_KEPT}")
         return full
 
     def warn_of_photos(self, clips: Sequence[Clip], frames: int) -> None:
         if {clip.frames > 1 for clip in clips} == {True, False}:
-            notice(f"Photos and videos all train at {counted(frames, 'frame')}. {_KEPT}")
+            notice(f"Photos and videos all train at {counted(frames, 'frame')}. {RULE_IS_KEPT}")
 
 
-NEWEST_RULES = 2
+NEWEST_RULES = 3
 
 
 def rules_numbered(number: int | None) -> ReadingRules:
     """Returns the rules that `data.reading_rules` names. None means the newest."""
-    return FirstRules() if number == 1 else ReadingRules()
+    return {1: FirstRules, 2: SecondRules}.get(number or NEWEST_RULES, ReadingRules)()

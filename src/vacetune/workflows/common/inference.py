@@ -53,7 +53,8 @@ class Inference:
 
         `needs_target` says whether each clip must have a target video, as it must to be scored.
         """
-        ranks, inputs = open_for_inference(config, experts, choice.new_data, needs_target)
+        earlier, ranks = require_usable(config, experts, choice.new_data), join_ranks(config)
+        inputs = open_inputs(config, ranks, earlier, needs_target)
         record = experts.primary.record
         clips, kind = _named_clips(inputs, choice.ids) if choice.ids else _chosen_clips(inputs, record, choice)
         require_references(config, clips[: choice.limit])
@@ -94,27 +95,22 @@ def renderer_of(
     return Renderer(config.model, kept, beside, embedding_of, config.sampling, config.render, from_target)
 
 
-def open_for_inference(
-    config: RunConfig, experts: TrainedExperts | None, names_data: bool, needs_target: bool
-) -> tuple[Ranks, Inputs]:
-    """Joins the ranks and scans the data, and returns both. Every rank must call it.
+def require_usable(config: RunConfig, experts: TrainedExperts | None, names_data: bool) -> RunRecord | None:
+    """Checks that the adapter can be used with this config, and returns its run's record if it has a run.
 
     Raises a UserError if the config would give the adapter other inputs than it was trained on.
 
     Args:
         experts: The trained adapters, or None for the model as it was published.
         names_data: Whether the user chose the data for this job. A bare adapter file has none of its own.
-        needs_target: Whether each clip must have a target video.
     """
     if experts is None:
-        ranks = join_ranks(config)
-        return ranks, open_inputs(config, ranks, None, needs_target)
+        return None
     trained = experts.primary
     require_trained_preprocessing(config, trained.record)
     if trained.record.is_of_a_file and not names_data:
         raise UserError(f"{trained.weights.origin} holds no data. Name some, as in data=bundles data.root=DIR.")
-    ranks = join_ranks(config)
-    return ranks, open_inputs(config, ranks, None if trained.record.is_of_a_file else trained.record, needs_target)
+    return None if trained.record.is_of_a_file else trained.record
 
 
 def require_trained_preprocessing(config: RunConfig, record: RunRecord) -> None:

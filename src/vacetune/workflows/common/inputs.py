@@ -1,5 +1,6 @@
 """Opens a run's data, which every command does in the same way."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -45,14 +46,12 @@ class Inputs:
 
         `earlier` is the record of an existing run, whose split is kept unless the keys that decide it have changed.
         """
-        sections = config.data, config.control, config.frames, config.size, config.letterbox, config.augment
         splitting = config.data.model_dump(mode="json", include={"val_fraction", "val_episodes"})
         if earlier and splitting.items() <= earlier.config["data"].items():
             split = Split.recorded(clips, earlier.data.held_out)
         else:
             split = Split.of_source(clips, config.data)
-        dataset = PlateDataset(*sections, config.cache.seed, config.task, config.cache.variants)
-        return cls(config, clips, skipped, dataset, split)
+        return cls(config, clips, skipped, _dataset_of(config), split)
 
     @cached_property
     def plan(self) -> Plan:
@@ -135,11 +134,37 @@ def open_inputs(
     """
     if earlier is None:
         config.global_batch_size(ranks.world_size)  # refused now, and not after a long scan
+    return Inputs.of(*_scanned_and_settled(config, ranks, earlier, needs_target), earlier)
+
+
+def open_footage(
+    config: RunConfig, ranks: Ranks, earlier: record.RunRecord | None, episodes: Sequence[str] | None
+) -> Inputs:
+    """Does what `open_inputs` does for clips that are to be rendered. Every rank must call it.
+
+    They need no target, and none is held out. `episodes` are names or patterns of those to open, or None for all.
+    """
+    config = config.replace(data=config.source_under(earlier.config if earlier else None).for_rendering())
+    config, clips, skipped = _scanned_and_settled(config, ranks, earlier, False, episodes)
+    return Inputs(config, clips, skipped, _dataset_of(config), Split(clips, []))
+
+
+def _scanned_and_settled(
+    config: RunConfig,
+    ranks: Ranks,
+    earlier: record.RunRecord | None,
+    needs_target: bool,
+    episodes: Sequence[str] | None = None,
+) -> tuple[RunConfig, list[Clip], dict[str, list[str]]]:
+    """Scans the data and prints its warnings. Returns the settled config, the clips and the skipped entries' faults."""
     stored = earlier.config if earlier else None
-    found = scan_dataset(config.source_under(stored), config, ranks, needs_target)
+    found = scan_dataset(config.source_under(stored), config, ranks, needs_target, episodes=episodes)
     for line in grouped(found.notices):
         warn(line)
     clips, skipped = found.usable()
-    return Inputs.of(
-        config.replace(control=found.control).settled(clips, ranks.world_size, stored), clips, skipped, earlier
-    )
+    return config.replace(control=found.control).settled(clips, ranks.world_size, stored), clips, skipped
+
+
+def _dataset_of(config: RunConfig) -> PlateDataset:
+    sections = config.data, config.control, config.frames, config.size, config.letterbox, config.augment
+    return PlateDataset(*sections, config.cache.seed, config.task, config.cache.variants)

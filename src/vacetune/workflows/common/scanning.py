@@ -9,6 +9,7 @@ from vacetune.data.control import Control
 from vacetune.data.grid import as_grids
 from vacetune.data.scan import ScanResult, by_main_file, scan, usable_clips
 from vacetune.data.sources.base import Source
+from vacetune.data.split import episodes_matching
 from vacetune.data.types import DEPTH_LAYERS, Clip, Entry
 from vacetune.depth.estimates import with_estimated_depth
 from vacetune.depth.estimator import DepthEstimator
@@ -46,11 +47,19 @@ class Scan:
 
 
 def scan_dataset(
-    source: Source, config: RunConfig, ranks: Ranks, needs_target: bool = True, refresh: bool = False
+    source: Source,
+    config: RunConfig,
+    ranks: Ranks,
+    needs_target: bool = True,
+    refresh: bool = False,
+    episodes: Sequence[str] | None = None,
+    with_faults: bool = False,
 ) -> Scan:
     """Lists and decodes a source's entries, divided among the ranks. Every rank must call it.
 
     `needs_target` says whether each clip must have a target video. `refresh` ignores what earlier scans cached.
+    `episodes` are names or patterns of the only episodes to decode, or None for all. `with_faults` says that the
+    caller goes on with the good clips, whatever faults others have.
     """
     source.require_control(config.control)
     try:
@@ -61,12 +70,14 @@ def scan_dataset(
         ) from None
     members, memo = source.members, Memo(config.cache.dir, refresh)
     entries, control, notices = ranks.run_on_first(lambda: _listing(members, config.control))
+    if episodes is not None:
+        entries = _of_episodes(entries, source, episodes)
     layers, results = control.layers | ({"target"} if needs_target else set()), {}
     for name, member in members.items():
         estimator = depth_estimator(member, config, ranks) if layers & DEPTH_LAYERS else None
         found = _scanned(member, entries[name], layers, memo, ranks)
         # No depth is estimated for a run that its faults are about to stop.
-        if estimator and (refresh or member.on_error == "skip" or not any(result.faults for result in found)):
+        if estimator and (with_faults or member.on_error == "skip" or not any(result.faults for result in found)):
             found = _with_depth(found, member, estimator, config, ranks)
         found = as_grids(entries[name], found) if member.grid else found
         results[name] = [_within(name, result) for result in found] if name else found
@@ -119,6 +130,19 @@ def _listing(members: Mapping[str, Source], asked: Control) -> tuple[dict[str, l
         if control != asked and 0 < len(lacking) < len(has_depth):
             notice(f"There is no depth for {listed(lacking)}, so the control is edges. data.depth_model would add it.")
     return entries, control, notices
+
+
+def _of_episodes(entries: dict[str, list[Entry]], source: Source, typed: Sequence[str]) -> dict[str, list[Entry]]:
+    """Returns those of each member's entries whose episodes are among the `typed` names or patterns."""
+
+    def full_name(member: str, entry: Entry) -> str:
+        return f"{member}/{entry.episode}" if member else entry.episode
+
+    if not typed:
+        raise UserError("episodes=[] chooses nothing. Name some, as in episodes=[3,episode_00001*], or leave it out.")
+    names = list(dict.fromkeys(full_name(member, entry) for member, own in entries.items() for entry in own))
+    chosen = episodes_matching(names, map(source.episode_named, typed), "episodes")
+    return {member: [each for each in own if full_name(member, each) in chosen] for member, own in entries.items()}
 
 
 def _scanned(

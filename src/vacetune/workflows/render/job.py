@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from vacetune.console import counted, progress, say
 from vacetune.distributed.sharing import WorkQueue
-from vacetune.errors import UserError
 from vacetune.notices import listed
 from vacetune.rendering.chain import Renderer
 from vacetune.rendering.folder import ManifestRow, RenderFolder
@@ -18,6 +17,7 @@ from vacetune.workflows.common.denoisers import Denoisers
 from vacetune.workflows.common.inference import renderer_of
 from vacetune.workflows.common.pretrained import Pretrained
 from vacetune.workflows.render.plan import RenderPlan
+from vacetune.workflows.render.resuming import rows_to_keep
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,9 @@ class RenderJob:
 
         One rank calls it, once all have returned from `run`.
         """
-        for look in self.plan.looks:
-            self.plan.destination.finish(look.name)
+        rows, set_aside = self.plan.destination.finish([look.name for look in self.plan.looks], self.folder.rows())
         self.folder.remove_unfinished()
-        self.folder.rewrite(rows := self.folder.rows())
+        self.folder.rewrite(rows, set_aside)
         page = write_page(self.folder, rows, {each.whole.id: each for each in self.plan.footage})
         say(f"{self.folder.path} holds {counted(len(rows), 'video')}, which manifest.jsonl lists.\nReport: {page}")
         return rows
@@ -79,21 +78,13 @@ class RenderJob:
         return renderer_of(denoisers, pretrained.vae, pretrained.encodings.caption)
 
     def _finished(self, videos: Sequence[Video]) -> set[tuple[str, str]]:
-        """Returns the keys of the finished videos, and drops manifest rows whose files are missing or truncated.
-
-        Raises a UserError if the folder holds videos that were made from other footage.
-        """
-        self.folder.remove_unfinished()
-        rows = self.plan.destination.intact(self.folder.rows())
-        sources = {video.footage.whole.id: video.footage.whole.digest for video in videos}
-        if changed := sorted({row.clip for row in rows if sources.get(row.clip) not in (None, row.source_digest)}):
-            raise UserError(
-                f"{self.folder.path} holds videos that were made from other footage or captions: {listed(changed)}. "
-                "Delete those videos to have them made again, or choose another `out`."
-            )
-        self.folder.rewrite(rows)
-        written = Counter((row.clip, row.look) for row in rows)
-        return {video.key for video in videos if written[video.key] == len(video.footage.outputs)}
+        """Returns the keys of the videos that need not be made again."""
+        written = {row.key for row in rows_to_keep(self.plan)}
+        return {
+            video.key
+            for video in videos
+            if all((*video.key, output.clip.camera or "") in written for output in video.footage.outputs)
+        }
 
 
 def _windows(videos: Sequence[Video]) -> int:

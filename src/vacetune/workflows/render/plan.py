@@ -5,6 +5,7 @@ from pathlib import Path
 
 from vacetune.config.schema import RunConfig
 from vacetune.console import warn
+from vacetune.data.lerobot.assembly import camera_formats
 from vacetune.data.lerobot.selection import Selection
 from vacetune.data.sources.lerobot import LeRobot
 from vacetune.data.whole_clips import WholeClip, whole_clips
@@ -16,27 +17,33 @@ from vacetune.rendering.folder import RenderFolder
 from vacetune.rendering.footage import Footage, Video
 from vacetune.rendering.lerobot_destination import LeRobotDatasets
 from vacetune.rendering.looks import DEFAULT_LOOK, Look, read_looks
-from vacetune.workflows.common.inference import open_for_inference
-from vacetune.workflows.common.inputs import Inputs
+from vacetune.storage.memo import Memo
+from vacetune.workflows.common.hardware import join_ranks
+from vacetune.workflows.common.inference import require_usable
+from vacetune.workflows.common.inputs import Inputs, open_footage
 from vacetune.workflows.common.trained_run import TrainedExperts
 from vacetune.workflows.render.checks import require_a_place, require_suitable
 
 
 @dataclass(frozen=True)
 class RenderOrder:
-    """The options of a render that are not in the config: its output folder, looks, limit and format."""
+    """The options of a render that are not in the config: its output folder, looks, episodes and format."""
 
     out: Path
     looks_file: Path | None = None
     limit: int | None = None  # the most clips, or the most episodes of a LeRobot dataset
     names_data: bool = True  # the config's data was chosen for this job
     as_lerobot: bool = False  # write LeRobot datasets, and not plain videos
+    episodes: tuple[str, ...] | None = None  # names or patterns of those to render; None is all
+    merges: bool = False  # write one LeRobot dataset for all looks
+    with_originals: bool = True  # a merged dataset also holds the source's own episodes
 
 
 @dataclass(frozen=True)
 class RenderPlan:
     """The videos of a job, and where they go. `render` carries it out, and `preflight` estimates its cost."""
 
+    order: RenderOrder
     inputs: Inputs
     ranks: Ranks
     experts: TrainedExperts | None  # None for the model as it was published
@@ -52,14 +59,20 @@ class RenderPlan:
         if order.as_lerobot and not isinstance(config.data, LeRobot):
             raise UserError("format=lerobot copies the actions of one LeRobot dataset. Add data=lerobot data.root=DIR.")
         require_a_place(folder, config.data)
-        ranks, inputs = open_for_inference(config, experts, order.names_data, needs_target=False)
+        earlier, ranks = require_usable(config, experts, order.names_data), join_ranks(config)
+        stored = ranks.run_on_first(folder.read_record)
+        if stored and not config.frames.count:
+            # It would otherwise follow from the chosen clips, and so change as the job grows.
+            config = config.replace(frames=config.frames.replace(count=stored.config["frames"]["count"]))
+        inputs = open_footage(config, ranks, earlier, order.episodes)
+        in_h264 = bool(stored and stored.began_in_h264 and not order.merges)
         with gathering() as notices:
-            destination, clips = ranks.run_on_first(lambda: _destination_and_clips(inputs, order))
+            destination, clips = ranks.run_on_first(lambda: _destination_and_clips(inputs, order, in_h264))
             footage = [Footage(inputs.dataset, whole, config.render) for whole in clips]
             require_suitable(inputs.config, experts.primary.record if experts else None, footage, looks)
         for line in grouped(notices):
             warn(line)
-        return cls(inputs, ranks, experts, looks, footage, folder, destination)
+        return cls(order, inputs, ranks, experts, looks, footage, folder, destination)
 
     @property
     def config(self) -> RunConfig:
@@ -71,10 +84,16 @@ class RenderPlan:
         return [Video(each, look) for each in self.footage for look in self.looks]
 
 
-def _destination_and_clips(inputs: Inputs, order: RenderOrder) -> tuple[Destination, list[WholeClip]]:
-    """Returns the destination for the order's format, and the full-length clips to render, up to its limit."""
+def _destination_and_clips(inputs: Inputs, order: RenderOrder, in_h264: bool) -> tuple[Destination, list[WholeClip]]:
+    """Returns the destination for the order's format, and the full-length clips to render, up to its limit.
+
+    `in_h264` is as for `camera_formats`.
+    """
     source = inputs.config.data
     if not (order.as_lerobot and isinstance(source, LeRobot)):
         return VideoFiles(order.out), whole_clips(inputs.clips)[: order.limit]
-    selection = Selection.of(source.metadata(), inputs.clips, source.on_error == "skip", order.limit)
-    return LeRobotDatasets(order.out, selection), whole_clips(list(filter(selection.holds, inputs.clips)))
+    selection = Selection.of(source.metadata(), inputs.clips, Memo(inputs.config.cache.dir), order.limit)
+    selection.require_complete(may_skip=source.on_error == "skip")
+    formats = camera_formats(selection, in_h264)
+    destination = LeRobotDatasets(RenderFolder(order.out), selection, formats, order.merges, order.with_originals)
+    return destination, whole_clips([clip for clip in inputs.clips if clip.episode in selection.episodes])

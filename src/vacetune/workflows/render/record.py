@@ -21,7 +21,7 @@ def record_settings(plan: RenderPlan, weights: Mapping[str, str]) -> None:
     config, folder, record = plan.config, plan.folder, _record(plan, weights)
     stored = folder.read_record() or record
     lines = differences_at(config.marked_keys(Mark.DECIDES_VIDEOS), stored.config, record.config)
-    before, now = (each.model_dump(exclude={"config", "looks"}) for each in (stored, record))
+    before, now = (each.model_dump(exclude={"config", "looks", "began_in_h264"}) for each in (stored, record))
     lines += [line for _, line in differences(before, now)]
     lines += [
         f"the look {name}: its prompt, seed or images differ"
@@ -33,7 +33,8 @@ def record_settings(plan: RenderPlan, weights: Mapping[str, str]) -> None:
         raise UserError(
             "\n".join([f"{folder.path} was rendered with other settings:", *(f"  {x}" for x in lines), advice])
         )
-    folder.write_record(record.model_copy(update={"looks": stored.looks | record.looks}))
+    kept = {"looks": stored.looks | record.looks, "began_in_h264": stored.began_in_h264}
+    folder.write_record(record.model_copy(update=kept))
 
 
 def _record(plan: RenderPlan, weights: Mapping[str, str]) -> RenderRecord:
@@ -45,7 +46,7 @@ def _record(plan: RenderPlan, weights: Mapping[str, str]) -> RenderRecord:
         weights={part: digest[:16] for part, digest in weights.items()},
         plugins=config.plugins(),
         looks={look.name: look.digest() for look in plan.looks},
-        **plan.destination.identity(),
+        format="lerobot" if plan.order.as_lerobot else "mp4",
     )
 
 

@@ -1,0 +1,75 @@
+"""Keeps one copy of a file on the disk, however many folders need it."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from vacetune.storage.files import atomic_write, digest
+from vacetune.storage.memo import stamp
+
+_SMALL_BYTES = 2**16
+
+
+def link_or_copy(existing: Path, new: Path) -> None:
+    """Gives a file a second name, as a hard link, or as a copy on a filesystem that has no links."""
+    new.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        new.hardlink_to(existing)
+    except OSError:
+        with atomic_write(new) as scratch:
+            shutil.copyfile(existing, scratch)
+
+
+@dataclass
+class Copies:
+    """A folder of files that are copied or made from others, to which datasets link.
+
+    Nothing is linked to a user's own file, because a later edit of the link would reach it.
+    """
+
+    folder: Path
+    _found: dict[str, Path] = field(default_factory=dict)
+
+    def of(self, original: Path) -> Path:
+        """Returns a copy of the file as it is now."""
+
+        def copy(path: Path) -> None:
+            with atomic_write(path) as scratch:
+                shutil.copyfile(original, scratch)
+
+        return self.made(stamp([original]), copy)
+
+    def copy_or_link(self, original: Path, new: Path) -> None:
+        """Puts a file at `new`. A small one is a copy of its own, so that editing it changes no other dataset."""
+        if original.stat().st_size > _SMALL_BYTES:
+            return link_or_copy(self.of(original), new)
+        with atomic_write(new) as scratch:
+            shutil.copyfile(original, scratch)
+        return None
+
+    def made(self, key: Any, write: Callable[[Path], None]) -> Path:
+        """Returns the file that `write` makes, which is called only if no unchanged one has the JSON value `key`."""
+        if (name := digest(key)[:32]) not in self._found:
+            # The name holds the file's size and time, so one that was edited through a link is not found.
+            own = self.folder / name[:2] / name
+            path = next((each for each in own.glob("*") if each.name == _size_and_time(each)), None)
+            if path is None:
+                shutil.rmtree(own, ignore_errors=True)
+                write(own / "new")
+                path = (own / "new").rename(own / _size_and_time(own / "new"))
+            self._found[name] = path
+        return self._found[name]
+
+    def remove_unlinked(self) -> None:
+        """Removes the files to which no dataset links."""
+        for own in self.folder.glob("*/*"):
+            if all(path.stat().st_nlink == 1 for path in own.iterdir()):
+                shutil.rmtree(own)
+        self._found.clear()
+
+
+def _size_and_time(path: Path) -> str:
+    status = path.stat()
+    return f"{status.st_size}-{status.st_mtime_ns}"
