@@ -10,8 +10,9 @@ import pytest
 
 from tests.support.cli import ROOT, column, vacetune
 from tests.support.episodes import manifest, render, videos
-from tests.support.lerobot import TOP, edit_json, pictures_of, rows_of
+from tests.support.lerobot import TOP, edit_json, info_of, pictures_of, rows_of
 from tests.support.media import decode
+from tests.support.recordings import formats
 from vacetune.rendering.looks import Look
 
 VIDEOS = ["data=pairs", "data.root=footage", "looks=looks.yaml"]
@@ -51,6 +52,32 @@ def test_a_finished_folder_needs_no_pass_and_still_refuses_other_settings(words,
     before = videos(out)
     assert "Rendering" not in render("run", *words, out=out) and videos(out) == before
     assert "sampling.steps: 2 -> 3" in render("run", *words, "sampling.steps=3", out=out, status=1)
+
+
+def test_a_dataset_that_was_begun_in_h264_ends_in_it_and_is_merged_in_the_codec_of_its_source():
+    render("run", *DATASET, out="killed/dataset")
+    assert formats("killed/dataset") == {("h264", "yuv420p", 10)}
+    assert info_of("killed/dataset/own")["features"][TOP]["info"]["video.codec"] == "h264"
+    assert "Rendering" not in render("run", *DATASET, "merge=true", out="killed/dataset")
+    assert formats("killed/dataset/merged") == formats("robot") == {("av1", "yuv420p", 10)}
+    assert distance(pictures_of("killed/dataset/merged", 8, TOP), pictures_of("finished/dataset/own", 2, TOP)) < 2
+
+
+def test_videos_that_were_made_from_the_wrong_frames_are_made_again():
+    words = ["data=lerobot", "data.root=idle_start", "format=lerobot"]
+    before = videos("finished/misaligned")
+    assert "3 videos from other frames or tasks" in render("run", *words, out="finished/misaligned")
+    render("run", *words, out="fresh")
+    for row in manifest("fresh"):
+        assert distance(decode(f"fresh/{row['path']}"), decode(f"finished/misaligned/{row['path']}")) < 1
+    assert not set(before.values()) & set(videos("finished/misaligned").values())
+
+
+def test_a_stored_dataset_is_not_written_over_from_other_footage():
+    before = videos("finished/dataset")
+    words = ["data=lerobot", "data.root=idle_start", "format=lerobot", "looks=looks.yaml"]
+    assert "other footage" in render("run", *words, out="finished/dataset", status=1)
+    assert videos("finished/dataset") == before
 
 
 def test_a_folder_of_a_later_release_is_refused():
