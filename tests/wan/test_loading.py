@@ -17,6 +17,7 @@ from tests.support.stock import stock_inputs, stock_pipeline
 from vacetune.config import load_config
 from vacetune.distributed.ranks import Ranks
 from vacetune.training import model_setup
+from vacetune.wan.encoders import text as text_encoder
 from vacetune.wan.encoders import video as encoders
 from vacetune.wan.settings import MINI_FOLDER
 from vacetune.wan.weights.folder import ModelFolder
@@ -54,9 +55,12 @@ def test_the_real_vae_class_and_fp32_shards_train_in_bf16_with_no_encoder_left(f
     (folder / "Wan2.1_VAE.safetensors").unlink()
     torch.save(vae.model.state_dict(), folder / "Wan2.1_VAE.pth")
     loaded, alive, real_fill, real_load = [], [], encoders.load_weights, model_setup.load_for_training
-    monkeypatch.setattr(
-        encoders, "load_weights", lambda module, *rest: (loaded.append(weakref.ref(module)), real_fill(module, *rest))
-    )
+    for encoder in (encoders, text_encoder):
+        monkeypatch.setattr(
+            encoder,
+            "load_weights",
+            lambda module, *rest: (loaded.append(weakref.ref(module)), real_fill(module, *rest)),
+        )
     monkeypatch.setattr(
         model_setup, "load_for_training", lambda *all: (alive.extend(ref() for ref in loaded), real_load(*all))[1]
     )
