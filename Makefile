@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+LEROBOT := .env-lerobot/.installed
 
 .PHONY: train test test-all test-long test-full-size test-cluster test-lerobot lint gpu-check
 
@@ -10,7 +11,7 @@ train: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadscope -m "not (long or full_size or cluster or lerobot)" $(ARGS)
 
-test-all: $(READY) .venv-lerobot/.installed
+test-all: $(READY) $(LEROBOT)
 	$(BIN)/python -m pytest -n 2 --dist loadscope $(ARGS)
 
 test-long: $(READY)
@@ -22,7 +23,7 @@ test-full-size: $(READY)
 test-cluster: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadscope -m cluster $(ARGS)
 
-test-lerobot: $(READY) .venv-lerobot/.installed
+test-lerobot: $(READY) $(LEROBOT)
 	$(BIN)/python -m pytest -n 2 -m lerobot $(ARGS)
 
 lint: $(READY)
@@ -41,10 +42,10 @@ $(READY): requirements.txt pyproject.toml
 	$(BIN)/pip install --no-deps --no-build-isolation --editable .
 	touch $@
 
-# Version 3 of the format needs lerobot 0.4, and version 2 an earlier one.
-.venv-lerobot/.installed: tests/lerobot_oracle/requirements.txt
-	$(PYTHON) -m venv .venv-lerobot
-	.venv-lerobot/bin/pip install --requirement $<
-	.venv-lerobot/bin/pip install --upgrade --no-deps --target .venv-lerobot/0.3.3 lerobot==0.3.3 datasets==3.6.0
-	.venv-lerobot/bin/pip install --upgrade --no-deps --target .venv-lerobot/0.4.4 lerobot==0.4.4
+# The newest lerobot reads only version 3 of the format, and can't share our Python or torch. Version 2 needs 0.3.3.
+$(LEROBOT): tests/lerobot_oracle/v3.txt tests/lerobot_oracle/v2.txt
+	micromamba create --yes --quiet --prefix ./$(@D) --override-channels --channel conda-forge \
+		python=3.12 pip 'pytorch=2.10.0=cpu_mkl*' 'torchvision=*=cpu*' 'torchcodec=0.10.0=cpu*'
+	$(@D)/bin/pip install --requirement tests/lerobot_oracle/v3.txt
+	$(@D)/bin/pip install --upgrade --no-deps --target $(@D)/v2 --requirement tests/lerobot_oracle/v2.txt
 	touch $@
