@@ -12,6 +12,18 @@ class Diverged(UserError):
     """The error for a loss or gradient that is not finite. All ranks raise it at the same step."""
 
 
+class ControlMissing(UserError):
+    """The error for data from which the control can't be made.
+
+    Its arguments are the problem, the other controls that the user might choose, and what would give the data the
+    missing layers, which may be empty. They stay apart because a trained adapter can't change its control.
+    """
+
+    def __str__(self) -> str:
+        problem, other_controls, remedy = self.args
+        return f"{problem} {other_controls}" + f" Or {remedy}." * bool(remedy)
+
+
 class CacheLost(UserError):
     """The error for a cache entry that has gone or been damaged since the cache was filled."""
 

@@ -4,7 +4,7 @@ import torch
 import transformers
 
 
-def depth_model(folder="depth_model", seed=0, kind="relative"):
+def depth_model(folder="depth_model", seed=0, kind="relative", side=56):
     backbone = transformers.Dinov2Config(
         hidden_size=16,
         num_hidden_layers=4,
@@ -21,6 +21,6 @@ def depth_model(folder="depth_model", seed=0, kind="relative"):
     model = transformers.DepthAnythingForDepthEstimation(config)
     model.head.conv3.weight.data.abs_()  # or its last ReLU would leave nothing
     model.save_pretrained(folder)
-    size = {"height": 56, "width": 56}
+    size = {"height": 56, "width": side}
     transformers.DPTImageProcessor(size=size, keep_aspect_ratio=True, ensure_multiple_of=14).save_pretrained(folder)
     return f"data.depth_model={folder}"

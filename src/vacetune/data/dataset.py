@@ -11,18 +11,17 @@ import numpy as np
 from vacetune.data.augment import Augmentation
 from vacetune.data.buckets import SizePolicy
 from vacetune.data.control import Control, box_pixels, hide
+from vacetune.data.derived import read_layers
 from vacetune.data.fit import View
 from vacetune.data.frames import FramePolicy
-from vacetune.data.geometry import normals_from_inverse_depth
 from vacetune.data.grid import tiled
 from vacetune.data.identity import files_digest
 from vacetune.data.letterbox import CENTRED, Letterbox
 from vacetune.data.media.stills import read_still
-from vacetune.data.media.video import read_frames
 from vacetune.data.recipe import Recipe
 from vacetune.data.sources.base import Source
 from vacetune.data.tasks import PLAIN_CONTROL, TaskConfig, TaskName
-from vacetune.data.types import DEPTH_LAYERS, Clip, Layers, Plates, Size
+from vacetune.data.types import Clip, Layers, Plates, Size
 from vacetune.errors import UserError
 from vacetune.randomness import generator
 from vacetune.storage.files import digest
@@ -56,6 +55,10 @@ class PlateDataset:
         if self.variants and self.source_of(clip).by_length:
             return math.ceil(self.variants * self.frames.windows_in(clip))
         return self.variants
+
+    def reference_count(self, clip: Clip) -> int:
+        """Returns how many references the clip has: its images, or else a frame of its own that stands in."""
+        return len(clip.references) or int(self.source_of(clip).stand_in_frame(clip, [0], None) is not None)
 
     def plain_recipe(self, clip: Clip, size: Size | None = None) -> Recipe:
         """Returns the recipe that validation and sampling use: a centre crop with no augmentation.
@@ -137,10 +140,8 @@ class PlateDataset:
             yield self.draw(recipe, raw, control)
 
     def read(self, clip: Clip, layers: frozenset[str], indices: Sequence[int]) -> Iterator[Layers]:
-        """Yields raw layers as `Source.read` does, using estimated depth if there is any. `clip` must not be a grid."""
-        estimated = layers & DEPTH_LAYERS if clip.estimated_depth else frozenset()
-        frames = self.source_of(clip).read(clip, layers - estimated, indices)
-        return _with_depth(frames, clip, estimated, indices) if estimated else frames
+        """Yields the clip's raw layers, its derived ones too, at its own size. `clip` must not be a grid."""
+        return read_layers(self.source_of(clip), clip, layers, indices)
 
     def _sampled_targets(self, recipe: Recipe) -> Iterator[np.ndarray]:
         """Yields up to five evenly spaced target frames, the same for any window and augmentation of the clip."""
@@ -228,18 +229,6 @@ def require_unchanged(clip: Clip) -> None:
     for each in clip.tiles or [clip]:
         if each.paths and stamp(each.paths) != each.stamp and files_digest(each) != each.files_digest:
             raise UserError(f"The files of {each.id} changed after they were checked. Start again.")
-
-
-def _with_depth(
-    frames: Iterable[Layers], clip: Clip, layers: frozenset[str], indices: Sequence[int]
-) -> Iterator[Layers]:
-    """Yields the frames with `layers` (depth, normals or both) added from the clip's estimated depth."""
-    if not (clip.estimated_depth and clip.estimated_depth.exists()):
-        raise UserError(
-            f"The estimated depth of {clip.id} was deleted from the cache while it was needed. Start again."
-        )
-    for frame, depth in zip(frames, read_frames(clip.estimated_depth, indices, "gray"), strict=True):
-        yield frame | {name: depth if name == "depth" else normals_from_inverse_depth(depth) for name in layers}
 
 
 def _augmented(recipe: Recipe, layer: str, frame: np.ndarray) -> np.ndarray:

@@ -92,9 +92,14 @@ def _grid(id: str, cameras: Sequence[str], group: dict[str, ScanResult]) -> Scan
         f"{id} has no camera {name}, which its grid needs. Add its row." for name in cameras if name not in group
     ]
     tiles = () if faults else tuple(group[name].clips[0] for name in cameras)
-    if faults := faults or [f"{id} {fault}" for fault in _disagreements(tiles)]:
+    if faults := faults or [f"{id} {fault}" for fault in disagreements(tiles)]:
         return ScanResult(id, faults=faults, notices=notices)
-    clip = replace(
+    return ScanResult(id, [grid_of(id, tiles)], notices=notices)
+
+
+def grid_of(id: str, tiles: Sequence[Clip]) -> Clip:
+    """Returns the clip that shows these cameras side by side."""
+    return replace(
         tiles[0],
         id=id,
         files={},
@@ -103,13 +108,13 @@ def _grid(id: str, cameras: Sequence[str], group: dict[str, ScanResult]) -> Scan
         seek_hints={},
         camera=None,
         estimated_depth=None,
+        derived=(),
         digest=digest([tile.digest for tile in tiles]),
-        tiles=tiles,
+        tiles=tuple(tiles),
     )
-    return ScanResult(id, [clip], notices=notices)
 
 
-def _disagreements(tiles: Sequence[Clip]) -> Iterator[str]:
+def disagreements(tiles: Sequence[Clip]) -> Iterator[str]:
     """Yields a fault for each way in which a camera's timing, layers or references differ from the first's."""
     first = tiles[0]
     for tile in tiles[1:]:

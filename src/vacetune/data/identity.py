@@ -1,11 +1,12 @@
 """Computes the digest by which a run and the cache identify a clip."""
 
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 
 from vacetune.data.media.inspection import inspect_video
 from vacetune.data.shared_files import once
-from vacetune.data.types import DEPTH_LAYERS, Clip
+from vacetune.data.types import Clip, DerivedVideo
 from vacetune.storage.files import digest, file_digest
 from vacetune.storage.memo import Memo, stamp
 
@@ -22,20 +23,23 @@ def fingerprinted(clip: Clip) -> Clip:
 
 def files_digest(clip: Clip) -> str:
     """Returns a digest of the clip's file contents, layers and details. It covers no path, caption or seek hint."""
+    own_layers = clip.layers.difference(*(video.layers for video in clip.derived))
     files = {role: _digest_of(path) for role, path in clip.files.items()}
-    return digest([files, list(map(_digest_of, clip.references)), sorted(clip.layers - _estimated(clip)), clip.details])
+    return digest([files, list(map(_digest_of, clip.references)), sorted(own_layers), clip.details])
 
 
-def with_estimate(own_digest: str, depth_file: Path) -> str:
-    """Returns the digest of a clip that is given estimated depth.
+def with_derived(clip: Clip, video: DerivedVideo) -> Clip:
+    """Returns the clip with a derived video's layers.
 
-    Only the name of `depth_file` is used, because it is a digest of all that went into the file.
+    Its digest covers only that file's name, which is a digest of all that went into the file.
     """
-    return digest([own_digest, depth_file.stem])
-
-
-def _estimated(clip: Clip) -> frozenset[str]:
-    return DEPTH_LAYERS if clip.estimated_depth else frozenset()
+    return replace(
+        clip,
+        layers=clip.layers | video.layers,
+        derived=(*clip.derived, video),
+        estimated_depth=video.path if "depth" in video.layers else clip.estimated_depth,
+        digest=digest([clip.digest, video.path.stem]),
+    )
 
 
 def _digest_of(path: Path) -> str:
@@ -59,4 +63,4 @@ def _version_1_digest(clip: Clip) -> str:
         video = inspect_video(clip.files[role], seek_spacing=_VERSION_1_SEEK_SPACING)
         details[role] = details[role] | {"landmarks": video.seek_points}
     own = files_digest(replace(clip, details=details))
-    return with_estimate(own, clip.estimated_depth) if clip.estimated_depth else own
+    return reduce(with_derived, clip.derived, replace(clip, digest=own)).digest

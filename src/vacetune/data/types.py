@@ -42,6 +42,14 @@ class Shape(NamedTuple):
         return f"{self.frames} frames of {self.size}, {self.references} ref"
 
 
+class DerivedVideo(NamedTuple):
+    """A lossless grey video in the cache that a model made from a clip's frames, such as depth or object ids."""
+
+    path: Path
+    layers: frozenset[str]  # those that are read from it
+    made_by: str  # names the model, with a digest of its weights
+
+
 @dataclass(frozen=True)
 class Entry:
     """Footage that a source has listed but not yet decoded.
@@ -79,12 +87,13 @@ class Clip:
     # The rest is filled in after the scan.
     camera: str | None = None
     source: str = ""  # its source's name in a mix
-    estimated_depth: Path | None = None  # a video in the cache, which gives its depth and normals
+    estimated_depth: Path | None = None  # the path of the one in `derived` that gives its depth, if any
     tiles: "tuple[Clip, ...]" = ()  # if it is a grid, one clip for each camera; they hold all its files
     # A source whose files hold other clips too may give a digest of this clip's own pixels. The clip then stays the
     # same when those files grow.
     pixel_digest: str = ""
     files_digest: str = ""  # of its files' contents and its details; the scan fills it in
+    derived: tuple[DerivedVideo, ...] = ()  # they give some of its `layers`, in place of its files
 
     @property
     def paths(self) -> list[Path]:

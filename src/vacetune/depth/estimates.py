@@ -1,63 +1,47 @@
-"""Estimated depth in the cache: a lossless video for each clip, named by the clip's content and the model's weights."""
+"""Estimates a clip's depth, as a derived layer."""
 
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import cv2
 import numpy as np
 
-from vacetune.console import counted, say, with_progress
-from vacetune.data.dataset import require_unchanged
-from vacetune.data.identity import with_estimate
-from vacetune.data.media.inspection import inspect_video
-from vacetune.data.media.video_writer import write_video
 from vacetune.data.sources.base import Source
 from vacetune.data.types import DEPTH_LAYERS, Clip, Size
 from vacetune.depth.estimator import DepthEstimator
 from vacetune.depth.steadying import steadied
-from vacetune.distributed.ranks import Ranks
-from vacetune.errors import UserError
 from vacetune.storage.files import digest
-from vacetune.storage.memo import Memo
 
-# Raise it when the same frames and weights would give other depth.
-ESTIMATE_VERSION = 1
 _OUTLIER_FRACTION = 0.002  # of a frame's pixels at each end of its depth range, which don't set the scale
 
 
-def with_estimated_depth(
-    clips: Sequence[Clip], source: Source, estimator: DepthEstimator, cache_dir: Path, ranks: Ranks
-) -> list[Clip]:
-    """Returns the clips with depth and normals among their layers, and the path of each one's estimated depth.
+@dataclass
+class DepthMaker:
+    """The `LayerMaker` that gives depth and normals to each of a source's clips that has none."""
 
-    Every rank must call it. The estimates that the cache lacks are divided among the ranks.
-    """
-    memo = Memo(cache_dir)
-    weights = ranks.run_on_first(lambda: estimator.digest(memo))
-    keys = [digest([ESTIMATE_VERSION, weights, source.pixel_identity(), clip.digest]) for clip in clips]
-    paths = [cache_dir / "depth" / key[:2] / f"{key}.mkv" for key in keys]
-    work = list(dict(zip(paths, clips, strict=True)).items())
-    found = ranks.run_on_all(
-        lambda: [(path, clip) for path, clip in ranks.shard(work) if not _is_complete(path, clip, memo)]
-    )
-    missing = [each for shard in found for each in shard]
+    source: Source
+    estimator: DepthEstimator
+    weights: str  # `DepthEstimator.digest`
+    name = "depth"
 
-    def estimate() -> None:
-        for path, clip in with_progress("Estimating depth", own := ranks.shard(missing), len(own)):
-            write_video(path, _depth_of(clip, source, estimator), clip.fps)
-            _is_complete(path, clip, memo)  # noted now, so that the next start decodes nothing
-        estimator.release()
+    def __post_init__(self) -> None:
+        kind = "metric" if self.estimator.is_metric else "inverse"
+        self.made_by = f"{self.estimator.name} ({self.weights[:12]})"
+        self.summary = f"Depth: estimated for {{clips}} ({{new}} new), with the output read as {kind}"
 
-    if missing:
-        ranks.run_on_all(estimate)
-    kind = "metric" if estimator.is_metric else "inverse"
-    say(f"Depth: estimated for {counted(len(work), 'clip')} ({len(missing)} new), with the output read as {kind}")
-    return [
-        replace(clip, layers=clip.layers | DEPTH_LAYERS, estimated_depth=path, digest=with_estimate(clip.digest, path))
-        for clip, path in zip(clips, paths, strict=True)
-    ]
+    def layers_for(self, clip: Clip) -> frozenset[str]:
+        return frozenset() if clip.layers & DEPTH_LAYERS else DEPTH_LAYERS
+
+    def key(self, clip: Clip) -> str:
+        return digest([self.estimator.version, self.weights, self.source.pixel_identity(), clip.digest])
+
+    def frames(self, clip: Clip) -> Iterator[np.ndarray]:
+        frames = (frame["target"] for frame in self.source.read(clip, frozenset({"target"}), range(clip.frames)))
+        return depth_bytes(frames, self.estimator, clip.size)
+
+    def release(self) -> None:
+        self.estimator.release()
 
 
 def depth_bytes(frames: Iterable[np.ndarray], estimator: DepthEstimator, size: Size) -> Iterator[np.ndarray]:
@@ -69,7 +53,7 @@ def depth_bytes(frames: Iterable[np.ndarray], estimator: DepthEstimator, size: S
     ends, shape = [], (0, 0)
     # The scale is known only at the end, and a long clip's maps don't fit in memory.
     with tempfile.TemporaryFile() as maps:
-        for depth in steadied(estimator.inverse_depths(frames), estimator.is_metric):
+        for depth in steadied(estimator.inverse_depths(frames), estimator.is_metric, estimator.version == 1):
             ends.append(np.quantile(depth, (_OUTLIER_FRACTION, 1 - _OUTLIER_FRACTION)))
             shape = depth.shape
             maps.write(depth.astype(np.float32).tobytes())
@@ -79,20 +63,3 @@ def depth_bytes(frames: Iterable[np.ndarray], estimator: DepthEstimator, size: S
             depth = np.frombuffer(maps.read(4 * shape[0] * shape[1]), np.float32).reshape(shape)
             nearness = (cv2.resize(depth, size[::-1]) - far) / (near - far or 1)
             yield np.round(1 + 254 * nearness.clip(0, 1)).astype(np.uint8)
-
-
-def _depth_of(clip: Clip, source: Source, estimator: DepthEstimator) -> Iterator[np.ndarray]:
-    """Yields `depth_bytes` of a clip's frames, and then checks that its files did not change meanwhile."""
-    frames = (frame["target"] for frame in source.read(clip, frozenset({"target"}), range(clip.frames)))
-    yield from depth_bytes(frames, estimator, clip.size)
-    require_unchanged(clip)
-
-
-def _is_complete(path: Path, clip: Clip, memo: Memo) -> bool:
-    """Returns whether `path` is a readable video with as many frames as the clip. The count is remembered in `memo`."""
-    try:
-        return (
-            path.exists() and memo.recall("frames", [path], lambda: inspect_video(path, "gray").frames) == clip.frames
-        )
-    except UserError:
-        return False

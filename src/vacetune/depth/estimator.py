@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from vacetune.data.sources.reading_rules import ReadingRules
 from vacetune.data.types import Size
 from vacetune.errors import UserError
-from vacetune.storage.files import digest, read_json, visible_entries
-from vacetune.storage.hub import local_copy
+from vacetune.storage.files import digest, read_json
+from vacetune.storage.hub import local_copy, model_files
 from vacetune.storage.memo import Memo
 
-_FILES = ("*.json", "*.safetensors", "*.bin")
 # Of the other models, only Depth Anything says in its config that it is metric.
 _METRIC_MODELS = ("zoedepth", "glpn", "depth_pro", "prompt_depth_anything")
-_LONGEST_SIDE = 640  # of the maps that are kept; the models see less than this
+_LONGEST_SIDE = 640  # a map is kept at this size, or at the model's own if that is larger
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,11 @@ class DepthEstimator:
     folder: Path
     is_metric: bool  # whether the model predicts distances, and not relative inverse depth
     device: str
+    name: str = ""  # for messages
+    version: int = ReadingRules.depth_version  # of how its maps are sized and steadied
 
     @classmethod
-    def at(cls, place: Path, output: str, device: str) -> "DepthEstimator":
+    def at(cls, place: Path, output: str, device: str, version: int = ReadingRules.depth_version) -> "DepthEstimator":
         """Returns the estimator of the model at `place`, without loading its weights.
 
         Args:
@@ -38,24 +40,26 @@ class DepthEstimator:
             output: The value of `data.depth_model_output`. With `auto`, the model's config says whether it is
                 metric.
             device: The torch device on which the model will run.
+            version: As in the class.
         """
-        folder = local_copy(place, "data.depth_model", "model")
+        folder = local_copy(place, "data.depth_model", "model", in_all_forms=version == 1)
         for name in ("config.json", "preprocessor_config.json"):
             if not (folder / name).exists():
                 raise UserError(f"data.depth_model={place} has no {name}, so it is no transformers depth model.")
         config = read_json(folder / "config.json")
         says_metric = config.get("depth_estimation_type") == "metric" or config.get("model_type") in _METRIC_MODELS
-        return cls(folder, says_metric if output == "auto" else output == "metric", device)
+        is_metric = says_metric if output == "auto" else output == "metric"
+        return cls(folder, is_metric, device, place.name if place.is_absolute() else place.as_posix(), version)
 
     def digest(self, memo: Memo) -> str:
         """Returns a digest of the model's files and of how its output is read."""
-        files = [path for path in visible_entries(self.folder) if any(map(path.match, _FILES))]
+        files = model_files(self.folder, in_all_forms=self.version == 1)
         return digest([self.is_metric, [(path.name, memo.file_digest(path)) for path in files]])
 
     def inverse_depths(self, frames: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yields each H x W x 3 uint8 frame with its float32 map of inverse depth.
 
-        A map has its frame's size, scaled down if needed to at most 640 pixels on the longer side.
+        A map has its frame's size, scaled down if needed to 640 pixels on the longer side or to the model's own.
         """
         for frame in frames:
             yield frame, self._inverse_depth(frame)
@@ -70,11 +74,12 @@ class DepthEstimator:
     def _inverse_depth(self, frame: np.ndarray) -> np.ndarray:
         import torch
 
-        (processor, model), scale = self._loaded, min(1, _LONGEST_SIDE / max(frame.shape))
-        size = Size(*(max(1, round(side * scale)) for side in frame.shape[:2]))
+        processor, model = self._loaded
         inputs = processor(images=np.array(frame), input_data_format="channels_last", return_tensors="pt")
         with torch.no_grad():
             outputs = model(**inputs.to(self.device))
+        longest = max(_LONGEST_SIDE, *(outputs.predicted_depth.shape[-2:] if self.version > 1 else [0]))
+        size = Size(*(max(1, round(side * min(1, longest / max(frame.shape)))) for side in frame.shape[:2]))
         finish = processor.post_process_depth_estimation
         # ZoeDepth pads its input, and needs that size to take the padding off again.
         padding = {"source_sizes": [frame.shape[:2]]} if "source_sizes" in inspect.signature(finish).parameters else {}

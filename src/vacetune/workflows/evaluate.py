@@ -16,9 +16,9 @@ from vacetune.evaluation.report import write_run_report
 from vacetune.rendering.footage import Footage
 from vacetune.storage.files import write_json
 from vacetune.workflows.common.denoisers import Denoisers
+from vacetune.workflows.common.deriving import depth_estimator
 from vacetune.workflows.common.inference import ClipChoice, Inference
 from vacetune.workflows.common.pretrained import explain_out_of_memory
-from vacetune.workflows.common.scanning import depth_estimator
 from vacetune.workflows.common.trained_run import TrainedExperts, TrainedRun
 
 EVALUATION_VERSION = 1

@@ -11,9 +11,10 @@ import numpy as np
 from pydantic import Field
 
 from vacetune.data.control import CONTROLS, Control
+from vacetune.data.media.stills import IMAGE_SUFFIXES
 from vacetune.data.sources.reading_rules import NEWEST_RULES, ReadingRules, rules_numbered
 from vacetune.data.types import DEPTH_LAYERS, Clip, Entry, Layers
-from vacetune.errors import UserError
+from vacetune.errors import ControlMissing, UserError
 from vacetune.settings import FolderOrHubName, Mark, Names, Settings, Text, UserPath
 from vacetune.storage.files import read_text
 
@@ -81,6 +82,10 @@ class Source(Settings):
         """Returns whether the entry has depth of its own, so that none needs to be estimated."""
         return bool(self.layers & DEPTH_LAYERS)
 
+    def may_have_references(self, entry: Entry) -> bool:
+        """Returns whether the entry has a file that may be a reference image, without decoding anything."""
+        return any(path.suffix.lower() in IMAGE_SUFFIXES for path in entry.files.values())
+
     def layers_to_inspect(self, entry: Entry, needed: frozenset[str]) -> frozenset[str]:
         """Returns the layers that the entry's own files must supply, for a run that reads the `needed` ones.
 
@@ -101,10 +106,9 @@ class Source(Settings):
         """Raises `UserError`, naming the possible controls, if this source can't supply `control`."""
         if not self.can_supply(control):
             possible = ", ".join(kind.name for kind in CONTROLS if self.can_supply(kind))
-            estimate = " Or estimate depth with data.depth_model." * (control.layers <= self.layers | DEPTH_LAYERS)
-            raise UserError(
-                f"control={control.name} can't be made from this kind of data. Use one of: {possible}.{estimate}"
-            )
+            remedy = "estimate depth with data.depth_model" * (control.layers <= self.layers | DEPTH_LAYERS)
+            problem = f"control={control.name} can't be made from this kind of data."
+            raise ControlMissing(problem, f"Use one of: {possible}.", remedy)
 
     def pixel_identity(self) -> list[Any]:
         """Returns the part of a cache key that identifies this source: its settings that decide pixels."""

@@ -8,7 +8,7 @@ from typing import Any, Self
 from vacetune.data.control import Control
 from vacetune.data.sources.base import Source
 from vacetune.data.types import Clip, Entry, Layers
-from vacetune.errors import UserError
+from vacetune.errors import ControlMissing, UserError
 from vacetune.settings import Mark, class_named
 
 # A member takes these from the mix, unless its entry sets them.
@@ -48,8 +48,9 @@ class Mix(Source):
         if lacking := [name for name, member in self.members.items() if not member.can_supply(control)]:
             try:
                 super().require_control(control)
-            except UserError as error:
-                raise UserError(f"{' and '.join(lacking)} in {self.root}: {error}") from None
+            except ControlMissing as error:
+                problem, *advice = error.args
+                raise ControlMissing(f"{' and '.join(lacking)} in {self.root}: {problem}", *advice) from None
 
     def weights_of(self, clips: Sequence[Clip]) -> list[float]:
         """Returns each clip's sampling weight, scaled so that a member's clips add up to that member's weight."""

@@ -55,7 +55,9 @@ class Pairs(CaptionedSource):
             raise UserError(f"{place} names no `video`. Fill it in, or remove the row.")
         if "given" in layers and not (references or self.reference_frame or {"given", "vace_mask"} & set(files)):
             advice = "Add one" if "prompt" in entry.details else _WRITE_METADATA
-            faults.add(f"{place} has no vace_video, mask or reference to follow. {advice}, or use control=edges.")
+            faults.add(
+                f"{place} has no vace_video, mask or reference to follow. {advice}, or train with control=edges."
+            )
         if unused := [column for layer, column in LAYER_COLUMNS.items() if layer in entry.files and layer not in files]:
             notice(f"has a {' and a '.join(unused)}, which only control=given uses.")
         if "prompt" not in entry.details and "caption.txt" not in entry.files and self.caption is None:

@@ -24,6 +24,7 @@ class ReadingRules:
 
     # A LeRobot dataset is read as lerobot reads it: frames by time, and tasks and files by what its rows say.
     follows_lerobot = True
+    depth_version = 2  # of how depth is estimated. Raise it when the same frames and weights would give other depth
     pads_photos = False  # whether a photo is padded to a video's length
     separates_namesakes = True  # two files that differ only in their extensions are two episodes
     finds_mask_folders = True  # a bundle's mask may be a folder of frames
@@ -70,9 +71,10 @@ class ReadingRules:
 
 
 class SecondRules(ReadingRules):
-    """The rules of `data.reading_rules=2`, under which row i of a LeRobot episode is always its frame i."""
+    """The rules of `data.reading_rules=2`, under which a LeRobot row i is frame i, and estimated depth fades."""
 
     follows_lerobot = False
+    depth_version = 1
 
 
 class FirstRules(SecondRules):

@@ -11,13 +11,11 @@ from vacetune.data.scan import ScanResult, by_main_file, scan, usable_clips
 from vacetune.data.sources.base import Source
 from vacetune.data.split import episodes_matching
 from vacetune.data.types import DEPTH_LAYERS, Clip, Entry
-from vacetune.depth.estimates import with_estimated_depth
-from vacetune.depth.estimator import DepthEstimator
-from vacetune.distributed.devices import device_type, set_determinism
 from vacetune.distributed.ranks import Ranks
-from vacetune.errors import Faults, UserError
+from vacetune.errors import ControlMissing, Faults, UserError
 from vacetune.notices import Notice, gathering, grouped, listed, notice
 from vacetune.storage.memo import Memo
+from vacetune.workflows.common.deriving import with_derived_layers
 
 
 @dataclass(frozen=True)
@@ -74,35 +72,14 @@ def scan_dataset(
         entries = _of_episodes(entries, source, episodes)
     layers, results = control.layers | ({"target"} if needs_target else set()), {}
     for name, member in members.items():
-        estimator = depth_estimator(member, config, ranks) if layers & DEPTH_LAYERS else None
         found = _scanned(member, entries[name], layers, memo, ranks)
-        # No depth is estimated for a run that its faults are about to stop.
-        if estimator and (with_faults or member.on_error == "skip" or not any(result.faults for result in found)):
-            found = _with_depth(found, member, estimator, config, ranks)
+        # Nothing is derived for a run that its faults are about to stop.
+        if with_faults or member.on_error == "skip" or not any(result.faults for result in found):
+            found = with_derived_layers(found, member, layers, config, ranks)
         found = as_grids(entries[name], found) if member.grid else found
         results[name] = [_within(name, result) for result in found] if name else found
     notices += [each for found in results.values() for result in found for each in result.notices]
     return Scan(members, results, notices, control)
-
-
-def depth_estimator(source: Source, config: RunConfig, ranks: Ranks) -> DepthEstimator | None:
-    """Returns the depth estimator of the source, or of the first member of a mix that has one, or None.
-
-    One rank on each machine downloads it. Every rank must call it.
-    """
-    if not (owner := next((each for each in (source, *source.members.values()) if each.depth_model), None)):
-        return None
-    # `check` and `plates` join no ranks, and would otherwise estimate on the CPU beside an idle GPU.
-    device = ranks.device_name if ranks.device_name != "cpu" else device_type(config.trainer.device)
-    set_determinism(config.trainer.deterministic)
-
-    def found() -> DepthEstimator:
-        assert owner.depth_model
-        return DepthEstimator.at(owner.depth_model, owner.depth_model_output, device)
-
-    if ranks.world_size > 1:
-        ranks.run_on_all(lambda: ranks.local_rank == 0 and bool(found()))
-    return ranks.run_together(found)
 
 
 def _listing(members: Mapping[str, Source], asked: Control) -> tuple[dict[str, list[Entry]], Control, list[Notice]]:
@@ -123,10 +100,8 @@ def _listing(members: Mapping[str, Source], asked: Control) -> tuple[dict[str, l
         lacking = [name for name, has in has_depth.items() if not has]
         control = asked.for_data(has_depth=not lacking)
         if lacking and control.layers & DEPTH_LAYERS:
-            raise UserError(
-                f"control={control.name} needs depth, and there is none for {listed(lacking)}. "
-                "Estimate it with data.depth_model, or use control=adaptive_edges."
-            )
+            problem = f"control={control.name} needs depth, and there is none for {listed(lacking)}."
+            raise ControlMissing(problem, "Use control=adaptive_edges.", "estimate depth with data.depth_model")
         if control != asked and 0 < len(lacking) < len(has_depth):
             notice(f"There is no depth for {listed(lacking)}, so the control is edges. data.depth_model would add it.")
     return entries, control, notices
@@ -154,16 +129,6 @@ def _scanned(
         result.entry: result for shard in ranks.run_on_all(lambda: scan(source, own, layers, memo)) for result in shard
     }
     return [found[entry.id] for entry in entries]
-
-
-def _with_depth(
-    results: list[ScanResult], source: Source, estimator: DepthEstimator, config: RunConfig, ranks: Ranks
-) -> list[ScanResult]:
-    """Returns the results with estimated depth added to each clip that has none."""
-    if not (lacking := [clip for result in results for clip in result.clips if not clip.layers & DEPTH_LAYERS]):
-        return results
-    given = {clip.id: clip for clip in with_estimated_depth(lacking, source, estimator, config.cache.dir, ranks)}
-    return [replace(result, clips=[given.get(clip.id, clip) for clip in result.clips]) for result in results]
 
 
 def _within(name: str, result: ScanResult) -> ScanResult:

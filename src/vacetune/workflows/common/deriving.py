@@ -1,0 +1,65 @@
+"""Opens the models that derive layers from a source's frames, and adds those layers to its clips."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from vacetune.cache.derived import LayerMaker, derive
+from vacetune.config.schema import RunConfig
+from vacetune.data.scan import ScanResult
+from vacetune.data.sources.base import Source
+from vacetune.data.types import DEPTH_LAYERS, Clip
+from vacetune.depth.estimates import DepthMaker
+from vacetune.depth.estimator import DepthEstimator
+from vacetune.distributed.devices import device_type, set_determinism
+from vacetune.distributed.ranks import Ranks
+from vacetune.storage.memo import Memo
+
+Model = TypeVar("Model")
+
+
+def with_derived_layers(
+    results: Sequence[ScanResult], source: Source, layers: frozenset[str], config: RunConfig, ranks: Ranks
+) -> list[ScanResult]:
+    """Returns the results with those of `layers` that the source's models can derive added to clips that lack them.
+
+    Every rank must call it.
+    """
+    clips = [clip for result in results for clip in result.clips]
+    for maker in _makers(clips, source, layers, config, ranks):
+        clips = derive(maker, clips, config.cache.dir, ranks)
+    by_id = {clip.id: clip for clip in clips}
+    return [replace(result, clips=[by_id[clip.id] for clip in result.clips]) for result in results]
+
+
+def _makers(
+    clips: Sequence[Clip], source: Source, layers: frozenset[str], config: RunConfig, ranks: Ranks
+) -> list[LayerMaker]:
+    """Returns the makers that some clip needs. All are opened before any runs, so that a mistake shows at once."""
+    makers, memo = list[LayerMaker](), Memo(config.cache.dir)
+    lacks_depth = layers & DEPTH_LAYERS and any(not clip.layers & DEPTH_LAYERS for clip in clips)
+    if lacks_depth and (estimator := depth_estimator(source, config, ranks)):
+        makers.append(DepthMaker(source, estimator, ranks.run_on_first(lambda: estimator.digest(memo))))
+    return makers
+
+
+def depth_estimator(source: Source, config: RunConfig, ranks: Ranks) -> DepthEstimator | None:
+    """Returns the depth estimator of the source, or of the first member of a mix that has one, or None.
+
+    Every rank must call it.
+    """
+    if not (owner := next((each for each in (source, *source.members.values()) if each.depth_model), None)):
+        return None
+    place, output, version = owner.depth_model, owner.depth_model_output, owner.rules.depth_version
+    assert place
+    return _opened(lambda device: DepthEstimator.at(place, output, device, version), config, ranks)
+
+
+def _opened(open_on: Callable[[str], Model], config: RunConfig, ranks: Ranks) -> Model:
+    """Returns a model that is opened for this rank's device. One rank on each machine goes first, to download it."""
+    # `check` and `plates` join no ranks, and would otherwise work on the CPU beside an idle GPU.
+    device = ranks.device_name if ranks.device_name != "cpu" else device_type(config.trainer.device)
+    set_determinism(config.trainer.deterministic)
+    if ranks.world_size > 1:
+        ranks.run_on_all(lambda: ranks.local_rank == 0 and bool(open_on(device)))
+    return ranks.run_together(lambda: open_on(device))
