@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -11,26 +12,34 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from vacetune.config.hydra_errors import HYDRA_ERRORS, reworded
 from vacetune.config.loading import load_config
 from vacetune.config.overrides import value_of
 from vacetune.config.schema import RunConfig
+from vacetune.console import warn
+from vacetune.data.control import Control
 from vacetune.data.dataset import PlateDataset
 from vacetune.data.media.stills import colours_of, read_still
-from vacetune.data.sources.arrays import Arrays
-from vacetune.data.types import Shape, Size
+from vacetune.data.sources.arrays import Arrays, CameraArrays
+from vacetune.data.types import DEPTH_LAYERS, Shape, Size
 from vacetune.data.whole_clips import WholeClip
+from vacetune.depth.estimates import depth_bytes
+from vacetune.depth.estimator import DepthEstimator
 from vacetune.distributed.devices import determinism, device_type
 from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
 from vacetune.rendering.chain import Appearance, Renderer
 from vacetune.rendering.footage import Footage
 from vacetune.rendering.looks import DEFAULT_LOOK
-from vacetune.rendering.windows import fitted, resized
+from vacetune.rendering.pictures import as_first_frame, as_reference
+from vacetune.rendering.windows import resized
+from vacetune.runs.conditions import Conditions, differences
 from vacetune.storage.memo import Memo
 from vacetune.wan.encoders.text import TextEncoder
 from vacetune.wan.encoders.video import VideoEncoder
 from vacetune.wan.model.memory import tokens_of
 from vacetune.wan.weights.storage import WeightStorage
+from vacetune.workflows.common.conditions import shown_conditions, trained_conditions
 from vacetune.workflows.common.denoisers import Denoisers
 from vacetune.workflows.common.inference import renderer_of, require_trained_preprocessing
 from vacetune.workflows.common.pretrained import explain_out_of_memory, find_or_download
@@ -47,9 +56,17 @@ def load(path: str | os.PathLike[str], *overrides: str, partner: str | os.PathLi
         overrides: Settings written as on the command line, such as "sampling.steps=20" or "model.path=DIR".
         partner: The same as `path`, for the other expert of a model that has two.
     """
-    run, other = (Path(each).expanduser().absolute() if each else None for each in (path, partner))
-    experts = open_experts(run or Path.cwd(), other, takes_files=True, averaged=value_of("ema.use", overrides))
-    return Model(load_config(f"run={run}", *overrides, for_inference=True), experts)
+    if not isinstance(path, str | os.PathLike) or not isinstance(partner, str | os.PathLike | None):
+        raise UserError("`load` takes the path of a run, a checkpoint or an adapter file, as text or a Path.")
+    if odd := [each for each in overrides if not (isinstance(each, str) and ("=" in each or each.startswith("~")))]:
+        raise UserError(f"{odd[0]!r} is not an override. Give each as text, as in 'sampling.steps=20'.")
+    run, other = Path(path).expanduser().absolute(), Path(partner).expanduser().absolute() if partner else None
+    try:
+        config = load_config(f"run={run}", *overrides, for_inference=True)
+        averaged = value_of("ema.use", overrides)
+    except HYDRA_ERRORS as error:
+        raise UserError(reworded(error)) from None
+    return Model(config, open_experts(run, other, takes_files=True, averaged=averaged))
 
 
 class Model:
@@ -67,6 +84,12 @@ class Model:
         experts.primary.warn_of_other_base_files(self._folder.digests(Memo(config.cache.dir, is_read_only=True)))
         self._storage = WeightStorage.of(config.model, config.memory, self._ranks.device)
         self._renderer: Renderer | None = None
+        self._warnings: set[str] = set()
+
+    @property
+    def cameras(self) -> list[str]:
+        """The cameras that it was trained on, in the order of its grid if it has one. Empty if its data named none."""
+        return list(dict.fromkeys(camera for view in self._trained.views for camera in view))
 
     def generate(
         self,
@@ -82,32 +105,108 @@ class Model:
         Args:
             layers: uint8 arrays by name, T x H x W or T x H x W x 3. They are those that the trained control is made
                 from (`depth`, `seg`, `normal` or `rgb`), or a finished `control` and perhaps its `mask`.
+                A run with a depth model estimates missing depth from `rgb`.
             prompt: The text that describes the video.
             reference: One or more images of how the scene should look. Each is a uint8 array, a PIL image or a path.
             seed: The seed of the noise. None takes `sampling.seed`.
             first_frame: An image from which the video starts.
             clip: The id of a clip. With it, the noise is the same that `vacetune render` uses for that clip.
         """
+        source = self._arrays(layers)
+        (video,) = self._videos(
+            source, source.control_for(self.config.control), prompt, reference, seed, first_frame, clip
+        )
+        return video
+
+    def generate_cameras(
+        self,
+        cameras: Mapping[str, Mapping[str, Any]],
+        prompt: str = "",
+        reference: Picture | Sequence[Picture] | None = None,
+        seed: int | None = None,
+        first_frame: Picture | None = None,
+        clip: str = "",
+    ) -> dict[str, np.ndarray]:
+        """Returns a video for each camera of a run on a grid, by name and at that camera's own size.
+
+        `cameras` has the layers of each of `Model.cameras`, in any order. The other arguments are as for `generate`. An
+        image that isn't tiled is given to each camera.
+        """
+        if not self.config.data.grid:
+            raise UserError("The run was not trained on a grid of cameras. Call `generate` for each camera.")
+        if not (isinstance(cameras, Mapping) and cameras and all(isinstance(x, Mapping) for x in cameras.values())):
+            raise UserError("Give the layers of each camera, as in {'observation.images.top': {'rgb': video}}.")
+        grids = self._trained.views or [list(cameras)]
+        if not (order := next((view for view in grids if set(view) == set(cameras)), None)):
+            raise UserError(
+                f"The run was trained on {', '.join(grids[0])}, and was given {', '.join(map(str, cameras))}."
+            )
+        arrays = {camera: self._arrays(cameras[camera]) for camera in order}
+        control, *_ = [each.control_for(self.config.control) for each in arrays.values()]
+        videos = self._videos(CameraArrays.of(arrays), control, prompt, reference, seed, first_frame, clip)
+        return dict(zip(order, videos, strict=True))
+
+    @cached_property
+    def _trained(self) -> Conditions:
+        return trained_conditions(self._experts.primary.record)
+
+    @cached_property
+    def _depth_estimator(self) -> DepthEstimator | None:
+        owners = (each for each in (self.config.data, *self.config.data.members.values()) if each.depth_model)
+        if (owner := next(owners, None)) and owner.depth_model:
+            return DepthEstimator.at(owner.depth_model, owner.depth_model_output, self._ranks.device_name)
+        return None
+
+    def _arrays(self, layers: Mapping[str, Any]) -> Arrays:
+        """Checks one camera's layers, and estimates its depth as in training if the control needs that."""
         config = self.config
         source = Arrays.of(layers, config.data.max_seg_id, self._experts.primary.record.data.greys_masked)
-        control = source.control_for(config.control)
+        lacks_depth = config.control.layers & DEPTH_LAYERS - source.videos.keys() and "depth" not in source.videos
+        if lacks_depth and source.videos.keys() & {"target", "given"} == {"target"} and self._depth_estimator:
+            frames = source.videos["target"]
+            with determinism(config.trainer.deterministic):
+                depth = np.stack(list(depth_bytes(frames, self._depth_estimator, Size(*frames.shape[1:3]))))
+            self._depth_estimator.release()
+            return source.with_depth(depth)
+        return source
+
+    def _videos(
+        self,
+        source: Arrays | CameraArrays,
+        control: Control,
+        prompt: str,
+        reference: Picture | Sequence[Picture] | None,
+        seed: int | None,
+        first_frame: Picture | None,
+        clip: str,
+    ) -> list[np.ndarray]:
+        """Returns the video of each of the source's cameras. The other arguments are those of `generate`."""
+        _require_plain_arguments(prompt, seed, clip)
+        config = self.config
         dataset = PlateDataset(source, control, config.frames, config.size, config.letterbox, {}, 0)
-        footage = Footage(dataset, WholeClip.of(source.clip(clip, control)), config.render)
+        footage = Footage(dataset, WholeClip.of(source.clip(clip)), config.render)
         pictures: Any = reference if isinstance(reference, list | tuple) else [reference] * (reference is not None)
-        size = footage.whole.first.size
         appearance = Appearance(
             prompt.strip(),
             (config.sampling.seed if seed is None else int(seed), DEFAULT_LOOK.name, clip),
-            [config.letterbox.apply(*_pixels(picture), footage.size) for picture in pictures],
-            None if first_frame is None else fitted(_pixels(first_frame)[0], size, footage.size),
+            [as_reference(*_pixels(each), footage.whole.first, footage.size, config.letterbox) for each in pictures],
+            None if first_frame is None else as_first_frame(_pixels(first_frame)[0], footage.whole.first, footage.size),
+            [output.region for output in footage.outputs],
         )
-        video = np.empty((footage.whole.frames, *size, 3), np.uint8)
+        # Arrays have no rate, and don't say where their depth came from.
+        shown = shown_conditions([footage], [len(pictures)], first_frame is not None)
+        for line in differences(self._trained, shown.model_copy(update={"rates": [], "depth": []})):
+            if line not in self._warnings:
+                self._warnings.add(line)
+                warn(line)
+        videos = [np.empty((footage.whole.frames, *output.clip.size, 3), np.uint8) for output in footage.outputs]
         with determinism(config.trainer.deterministic), explain_out_of_memory():
             self._renderer = self._renderer or self._loaded(footage.size, len(pictures))
             windows = self._renderer.windows(footage.plates(), appearance)
             for place, frame in enumerate(frame for window in windows for frame in window.frames):
-                video[place] = resized(frame, size)
-        return video
+                for video, output in zip(videos, footage.outputs, strict=True):
+                    video[place] = resized(frame[output.region], output.clip.size)
+        return videos
 
     def _loaded(self, size: Size, references: int) -> Renderer:
         """Returns a renderer whose memory is planned for windows of this size and number of reference images."""
@@ -126,12 +225,25 @@ class Model:
         return renderer_of(denoisers, vae, embedding_of)
 
 
+def _require_plain_arguments(prompt: object, seed: object, clip: object) -> None:
+    for name, text in (("prompt", prompt), ("clip", clip)):
+        if not isinstance(text, str):
+            raise UserError(f"{name}={text!r} must be text. Leave it out for none.")
+    if not (seed is None or isinstance(seed, Integral) or str(seed).removesuffix(".0").isdecimal()):
+        raise UserError(f"seed={seed!r} must be a whole number.")
+
+
 def _pixels(picture: Picture) -> tuple[np.ndarray, np.ndarray | None]:
     """Returns a picture's H x W x 3 colours, and its H x W opacity if it has any."""
     if isinstance(picture, str | os.PathLike):
         return read_still(Path(picture).expanduser())
     if not isinstance(picture, Image.Image):
-        array = np.asarray(picture)
+        try:
+            array = np.asarray(picture)
+        except (TypeError, ValueError):
+            raise UserError(
+                "An image is no array, or its rows differ in length. It must be uint8, H x W x 3."
+            ) from None
         if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)) or not array.size:
             raise UserError(f"An image is {array.dtype} of shape {array.shape}. It must be uint8, H x W x 3.")
         picture = Image.fromarray(array)

@@ -14,6 +14,8 @@ from tests.support.depth_model import depth_model
 from tests.support.lerobot import LEROBOT, TOP, WRIST, dataset
 from tests.support.media import decode, encode, noise
 from tests.support.processes import launch
+from vacetune import load
+from vacetune.data.media.video_writer import write_video
 from vacetune.data.types import Size
 from vacetune.depth.estimates import depth_bytes
 from vacetune.depth.estimator import DepthEstimator
@@ -72,7 +74,7 @@ def test_a_model_whose_scale_jumps_gives_steady_depth_that_still_follows_motion(
     frames, rng = np.stack([(true * 80).astype(np.uint8)] * 3, axis=-1), np.random.default_rng(0)
     found = true * rng.uniform(0.5, 2, (30, 1, 1)) + rng.uniform(0, 1, (30, 1, 1)) + rng.normal(0, 0.02, true.shape)
     estimator = SimpleNamespace(
-        is_metric=False, inverse_depths=lambda frames: zip(frames, found.astype("f4"), strict=True)
+        is_metric=False, version=2, inverse_depths=lambda frames: zip(frames, found.astype("f4"), strict=True)
     )
     steady = np.stack(list(depth_bytes(frames, estimator, Size(64, 96)))).astype(float)
     assert np.abs(np.diff(steady[:, 45:], axis=0)).mean() < 1
@@ -117,3 +119,47 @@ def test_a_missing_or_wrong_model_is_refused():
     model, path = depth_model(), "depth_model/model.safetensors"
     save_file({key: value.clone() for key, value in load_file(path).items() if "head.conv1" not in key}, path)
     assert "lacks weights" in train("a", *QUICK, *VIDEOS, model, status=1).text
+
+
+def test_depth_keeps_its_range_over_thousands_of_frames_where_the_first_version_faded():
+    true, rng = np.linspace(1, 2, 16, dtype="f4")[:, None] + np.zeros((16, 16), "f4"), np.random.default_rng(0)
+    frames, maps = np.zeros((3000, 16, 16, 3), np.uint8), true * rng.normal(1, 0.05, (3000, 16, 16)).astype("f4")
+    ranges = []
+    for version in (2, 1):
+        estimator = SimpleNamespace(
+            is_metric=False, version=version, inverse_depths=lambda x: zip(x, maps, strict=True)
+        )
+        steady = np.stack(list(depth_bytes(frames, estimator, Size(16, 16)))).astype(float)
+        ranges.append([(part[:, -1] - part[:, 0]).mean() for part in (steady[10:60], steady[-50:])])
+    assert ranges[0][1] > 0.9 * ranges[0][0] and ranges[1][1] < 0.5 * ranges[1][0]
+
+
+def test_the_maps_of_a_model_with_a_wide_input_keep_its_detail():
+    depth_model(side=728)
+    frame, folder = noise(70, 910, 3), Path("depth_model").absolute()
+    widths = [DepthEstimator.at(folder, "auto", "cpu", version)._inverse_depth(frame).shape[1] for version in (1, 2)]
+    assert widths == [640, 728]
+
+
+def test_depth_of_the_earlier_rules_is_made_again_but_not_for_their_runs(estimated):
+    videos()
+    words = [*QUICK, *VIDEOS, depth_model(), "validation.every=0"]
+    train("run", *words, "data.reading_rules=2")
+    assert "(0 new)" in vacetune("train", "resume=run", "trainer.steps=3").text
+    assert "(2 new)" in vacetune("render", "run=run", "out=out", "sampling.steps=1").text
+    old, new = (inputs(*words, f"data.reading_rules={rules}").clips[0].estimated_depth for rules in (2, 3))
+    assert len(estimated) == 20 and not np.array_equal(decode(old), decode(new))
+
+
+def test_generate_estimates_depth_from_rgb_as_render_does_also_for_an_exported_file():
+    videos()
+    train("run", *QUICK, *VIDEOS, depth_model(), "validation.every=0", "sampling.steps=1", "task=episodes")
+    assert "Warning" not in vacetune("render", "run=run", "out=out").text
+    vacetune("export", "run=run", "format=comfyui", "out=lora.safetensors")
+    write_video(
+        Path("ours.mp4"), load("lora.safetensors").generate({"rgb": decode("data/0.mkv")}, "A robot.", clip="0"), 16
+    )
+    assert Path("ours.mp4").read_bytes() == Path("out/default/0.mp4").read_bytes()
+    assert "| Depth | estimated by depth_model (" in Path("lora.md").read_text()
+    text = vacetune("render", "run=run", "out=other", depth_model("second", seed=1)).text
+    assert "The depth is estimated by second" in text and text.count("Warning") == 1

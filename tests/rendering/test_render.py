@@ -134,15 +134,17 @@ def test_a_killed_render_goes_on_and_ends_as_an_unbroken_one_on_any_ranks(contin
         episode(f"ep{number}", 9 + number, number)
     render(continuing, looks())
     words = [f"run={continuing}", "data=bundles", "data.root=data", "looks=looks.yaml", "out=killed"]
-    launch(*words, main=driver.render, ok=False, AT="window 6", DO="SIGKILL")
+    Path("tmp").mkdir()
+    launch(*words, main=driver.render, ok=False, AT="window 6", DO="SIGKILL", TMPDIR=Path("tmp").absolute())
     assert [row["path"] for row in manifest("killed")] == ["wood/ep0.mp4", "own/ep0.mp4"]
+    assert any(Path("killed/.scratch").iterdir()) and not any(Path("tmp").glob("vacetune*"))
     with Path("killed/manifest.jsonl").open("a") as file:
         file.write('{"clip": "ep1", "lo')
     Path("killed/own/ep0.mp4").write_bytes(b"cut short")
     first = Path("killed/wood/ep0.mp4").stat().st_mtime_ns
     assert "1 of 6 videos are already done" in launch(*words, main=driver.render, ranks=2).text
     assert videos("killed") == videos() and manifest("killed") == manifest()
-    assert Path("killed/wood/ep0.mp4").stat().st_mtime_ns == first
+    assert Path("killed/wood/ep0.mp4").stat().st_mtime_ns == first and not Path("killed/.scratch").exists()
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 import hydra
-from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from vacetune import __version__, console
 from vacetune.cli import submitit_driver
@@ -19,6 +17,7 @@ from vacetune.cli.messages import exit_with, explained
 from vacetune.cli.running import run_job
 from vacetune.cli.words import flags_and_overrides
 from vacetune.config import overrides
+from vacetune.config.hydra_errors import HYDRA_ERRORS
 from vacetune.config.overrides import GROUPS, key_of
 from vacetune.config.stored import stored_choices, stored_run
 from vacetune.distributed import joining, launcher, slurm
@@ -40,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _launch(command, rest)
-    except (UserError, HydraException, OmegaConfBaseException, OSError) as error:
+    except (UserError, *HYDRA_ERRORS, OSError) as error:
         exit_with(explained(error), 1)
     except KeyboardInterrupt:
         exit_with("Interrupted.", 130)

@@ -12,6 +12,7 @@ from vacetune.console import counted
 from vacetune.data.dataset import PlateDataset
 from vacetune.data.plan import by_bucket
 from vacetune.data.sources.capture_batch import frame_features
+from vacetune.data.sources.lerobot import LeRobot
 from vacetune.data.split import Split
 from vacetune.data.symptoms import CONTROL_IS_TARGET, FLAT_CONTROL, is_flat, look_the_same
 from vacetune.data.types import MID_GREY, WAN_FPS, Clip, Plates
@@ -32,14 +33,25 @@ def setting_warnings(dataset: PlateDataset, clip: Clip, tokens: Callable[[str], 
     if padding := count - recipe.real_frames:
         yield f"is padded: {padding} of its {count} frames are repeats, with no loss. Lower frames.count."
     rate = dataset.frames.rate(clip)
-    if clip.frames > 1 and rate > WAN_FPS * FAR_FROM_WAN_RATE:
-        yield f"has a frame rate of {rate:.3g} fps, far from Wan's {WAN_FPS}. Set frames.fps={WAN_FPS} to resample."
+    # `render` works at the footage's own rate, so a run for it should train at that rate too.
+    is_for_rendering = isinstance(dataset.source_of(clip), LeRobot) or "continuation" in dataset.tasks.names
+    if is_for_rendering:
+        if abs(rate / clip.fps - 1) > 0.05 and clip.frames > 1:
+            yield (
+                f"trains at {rate:.3g} fps, and `render` will work at its own {clip.fps:.3g}. "
+                "Leave frames.fps and frames.stride unset for a run that is to render."
+            )
+    elif clip.frames > 1 and rate > WAN_FPS * FAR_FROM_WAN_RATE:
+        yield (
+            f"has a frame rate of {rate:.3g} fps, far from Wan's {WAN_FPS}. Set frames.fps={WAN_FPS} to resample, "
+            "unless the run is to render footage of this rate."
+        )
     elif clip.frames > 1 and rate < WAN_FPS / FAR_FROM_WAN_RATE:
         advice = "Record it faster if you can; resampling would only repeat frames"
         if clip.fps > 1.1 * rate:
             advice = "Use more of its frames, by frames.stride, frames.fps or another `frames` policy"
         yield f"trains at {rate:.3g} fps, far below Wan's {WAN_FPS}, so the model sees its motion sped up. {advice}."
-    if clip.times and dataset.frames.fps is None:
+    if clip.times and dataset.frames.fps is None and not is_for_rendering:
         yield f"has a variable frame rate. Set frames.fps={min(WAN_FPS, round(clip.fps))} to resample by timestamp."
     if not clip.caption:
         yield "has an empty caption. Write one."

@@ -3,10 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import cv2
+
 from vacetune.data.dataset import PlateDataset
 from vacetune.data.recipe import Recipe
 from vacetune.data.tasks import TaskName
 from vacetune.data.types import Clip
+
+_OTHER_PICTURE = 20  # mean grey levels; two frames of one scene differ by less
 
 
 @dataclass(frozen=True)
@@ -52,3 +56,13 @@ def _case(dataset: PlateDataset, clip: Clip, donors: Sequence[Clip]) -> Validati
         if reference_donor := next((each for each in plain if each.shape.references), None):
             swapped["control_gain_reference"] = replace(recipe, swap=("reference", reference_donor))
     return ValidationCase(recipe, swapped, {} if dataset.tasks.names == ["control"] else dataset.task_recipes(recipe))
+
+
+def references_differ(dataset: PlateDataset, cases: Sequence[ValidationCase]) -> bool:
+    """Returns whether the swap of references gives the cases clearly other pictures, on average."""
+    distances = []
+    for case in cases:
+        if (swapped := case.swapped.get("control_gain_reference")) and swapped.swap:
+            own, other = (next(dataset.references(each)) for each in (case.recipe, swapped.swap[1]))
+            distances.append(cv2.absdiff(own, other).mean())
+    return bool(distances) and sum(distances) / len(distances) > _OTHER_PICTURE

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from vacetune.evaluation.assessment import Assessment
 from vacetune.evaluation.metrics import meanings_of
 from vacetune.evaluation.score_sets import comparable_rows
 from vacetune.pages import write_report
@@ -35,6 +36,7 @@ def write_run_report(
     rows: Rows,
     config: Mapping[str, Any],
     evaluation: Mapping[str, Any] | None = None,
+    assessment: Assessment | None = None,
 ) -> Path:
     """Writes `report.html` in `folder`, and returns its path.
 
@@ -55,6 +57,7 @@ def write_run_report(
         "run.html",
         title="vacetune evaluation" if evaluation else "vacetune run",
         summary=summary,
+        assessment=assessment,
         scores=scores,
         before="Base" if evaluation else "First",
         after="Adapter" if evaluation else "Last",

@@ -69,6 +69,7 @@ class RenderRecord(BaseModel):
     plugins: dict[str, str]
     looks: dict[str, str]  # `Look.digest`, by name
     format: str
+    sources: dict[str, dict[str, Any]] = {}  # the settings that decide each source's pixels, by its name and kind
     began_in_h264: bool = False  # its LeRobot videos were begun by a release that wrote H.264 whatever the source had
 
 

@@ -16,8 +16,9 @@ from vacetune.data.types import Clip, Plates, Shape, Size
 from vacetune.data.whole_clips import WholeClip
 from vacetune.rendering.chain import Appearance
 from vacetune.rendering.looks import Look, Picture
+from vacetune.rendering.pictures import as_first_frame, as_reference
 from vacetune.rendering.settings import RenderConfig
-from vacetune.rendering.windows import fitted, generation_size, read_windows, window_spans
+from vacetune.rendering.windows import generation_size, read_windows, window_spans
 from vacetune.wan.settings import SamplingConfig
 
 
@@ -97,12 +98,12 @@ class Footage:
     def _references(self, picture: Picture) -> list[np.ndarray]:
         if picture == "source":
             return list(self.dataset.references(self._opening))
-        return [self.dataset.letterbox.apply(*read_still(picture), self.size)]
+        return [as_reference(*read_still(picture), self.whole.first, self.size, self.dataset.letterbox)]
 
     def _first_frame(self, picture: Picture) -> np.ndarray:
         if picture == "source":
             return next(self.dataset.stream(self._opening))["target"]
-        return fitted(read_still(picture)[0], self.whole.first.size, self.size)
+        return as_first_frame(read_still(picture)[0], self.whole.first, self.size)
 
 
 class Video(NamedTuple):

@@ -19,9 +19,9 @@ _SAMPLING_KEYS = ("steps", "guidance", "solver", "shift", "control_scale", "nega
 
 
 def provenance(record: RunRecord, step: int, averaged: bool = False) -> dict[str, Any]:
-    """Returns an adapter's metadata: its base model, preprocessing and step, and if `averaged` the EMA's decay.
+    """Returns an adapter's metadata: its base model, preprocessing, footage and step.
 
-    It holds no path, so equal runs give equal files.
+    If `averaged`, it has the EMA's decay too. It holds no path, so equal runs give equal files.
     """
     config = record.config
     model = {key: config["model"][key] for key in ("name", "repo", "expert", "boundary") if key in config["model"]}
@@ -30,7 +30,23 @@ def provenance(record: RunRecord, step: int, averaged: bool = False) -> dict[str
         "preprocessing": {key: config[key] for key in ("control", "frames", "size", "letterbox")}
         | {"max_seg_id": config["data"]["max_seg_id"], "sizes": record.data.sizes},
         "step": step,
+        "footage": _footage(record),
     } | ({"ema_decay": config["ema"]["decay"]} if averaged else {})
+
+
+def _footage(record: RunRecord) -> dict[str, Any]:
+    """Returns what a colleague must know of the data that an adapter was trained on."""
+    data = {key: record.config["data"][key] for key in KEYS_OF_PREPROCESSING}
+    return {
+        "conditions": record.data.conditions and record.data.conditions.model_dump(exclude_defaults=True),
+        "rates": record.data.rates,
+        "greys_masked": record.data.greys_masked,
+        "task": record.config["task"],
+        # A model in a folder is known by the name and digest in `conditions`.
+        "data": {
+            key: value for key, value in data.items() if not (isinstance(value, str) and Path(value).is_absolute())
+        },
+    }
 
 
 def usage(record: RunRecord) -> dict[str, Any]:
@@ -78,7 +94,9 @@ class AdapterFile:
 
 def _record(about: dict[str, Any]) -> RunRecord:
     model, preprocessing, used = about["base_model"], about["preprocessing"], about.get("usage", {})
-    sections = used.get("config", {})
+    footage = about.get("footage", {})
+    sections = {key: footage[key] for key in ("task", "data") if key in footage} | used.get("config", {})
+    used = footage | used
     config = {key: sections[key] for key in ("sampling", "render", "task") if key in sections}
     config |= {key: preprocessing[key] for key in ("control", "frames", "size", "letterbox")}
     known = sections.get("model", {}) | model
@@ -95,6 +113,7 @@ def _record(about: dict[str, Any]) -> RunRecord:
         skipped={},
         sizes=preprocessing["sizes"],
         rates=used.get("rates", []),
+        conditions=used.get("conditions"),
         greys_masked=used.get("greys_masked", False),
     )
     weights, choices = {"denoiser": model["digest"]}, choices | {"model": model["name"]}

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from vacetune.errors import UserError
+from vacetune.runs.conditions import Conditions
 from vacetune.storage.files import read_json, write_json
 from vacetune.storage.migrations import RUN_VERSION, migrate_record
 from vacetune.wan.settings import Attention
@@ -23,6 +24,8 @@ class DataSummary(BaseModel):
     skipped: dict[str, list[str]]
     sizes: list[str]
     rates: list[float] = []  # the frames a second at which its videos were trained; empty if they are not known
+    # The cameras, references and depth that it was trained on. A run of an earlier release has none of this.
+    conditions: Conditions | None = None
     greys_masked: bool = False  # every masked control showed grey where it was to be generated
 
 
@@ -62,6 +65,7 @@ class RunResult(BaseModel):
     step: int
     val_loss: float | None
     adapter_digest: str
+    references_differ: bool = False  # whether validation's swap gave its clips another picture as their reference
 
 
 class RunRecord(BaseModel):

@@ -7,7 +7,11 @@ from typing import Any, ClassVar
 import yaml
 
 from vacetune.errors import UserError
+from vacetune.notices import notice
 from vacetune.storage.files import read_text
+
+# A comment usually has a space after its `#`, or two before it.
+_SEEMS_CUT = re.compile(r"([ \t]+#[^\s#]|[ \t]#[ \t]\d).*")
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -36,7 +40,7 @@ _TextLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile(r"^<<$")
 def read_yaml(path: Path) -> Any:
     """Returns a YAML file as lists, mappings, text and None. Any fault is a `UserError`, with its line if known."""
     try:
-        return yaml.load(read_text(path), _TextLoader)
+        value = yaml.load(text := read_text(path), _TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(
@@ -45,6 +49,19 @@ def read_yaml(path: Path) -> Any:
         ) from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise UserError(f"{path} is not valid YAML: {str(error).splitlines()[0]}. Save it as plain text.") from None
+    _warn_of_cut_text(path, text)
+    return value
+
+
+def _warn_of_cut_text(path: Path, text: str) -> None:
+    """Warns of each unquoted value that ends at a `#` which seems to be a part of it, as in `Arm #2` or `#ff0000`."""
+    for token in yaml.scan(text, _TextLoader):
+        is_unquoted = isinstance(token, yaml.ValueToken) or (isinstance(token, yaml.ScalarToken) and token.plain)
+        if is_unquoted and (rest := _SEEMS_CUT.match(text, token.end_mark.index)):
+            notice(
+                f"{path} line {token.end_mark.line + 1}: YAML takes `{rest[0].strip()}` for a comment, and leaves "
+                "it out. If it belongs to the text, put quotes around the whole text."
+            )
 
 
 def with_plain_keys(section: Any) -> Any:

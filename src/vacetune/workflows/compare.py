@@ -6,18 +6,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from natsort import natsorted
+
 from vacetune import console
 from vacetune.config.schema import RunConfig
+from vacetune.data.control import Gray
 from vacetune.data.sources.base import KEYS_OF_PREPROCESSING
+from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
 from vacetune.evaluation.cases import validation_cases
 from vacetune.evaluation.metrics import intervals
+from vacetune.evaluation.overlap import count_trained_on
 from vacetune.evaluation.score_sets import set_id
+from vacetune.notices import listed
 from vacetune.pages import write_report
+from vacetune.runs.folder import RunFolder
 from vacetune.storage.files import write_json
+from vacetune.storage.memo import Memo
 from vacetune.workflows.common.hardware import join_ranks
 from vacetune.workflows.common.inference import ClipChoice, Inference
 from vacetune.workflows.common.pretrained import explain_out_of_memory
+from vacetune.workflows.common.scanning import scan_dataset
 from vacetune.workflows.common.trained_run import TrainedExperts, TrainedRun
 
 COMPARISON_VERSION = 1
@@ -46,8 +55,11 @@ def compare(paths: Sequence[Path], output_dir: Path, limit: int | None = None) -
     The clips are those held out by the first run that held any out (the judge), and they are cut as that run cut them.
     `limit` is the most clips to score. Every rank must call it.
     """
+    paths = [run for path in paths for run in _runs_in(path)]
     if len(paths) < 2:
-        raise UserError("`compare` needs two runs or more, as in runs=[outputs/first,outputs/second].")
+        raise UserError(
+            "`compare` needs two runs or more, as in runs=[outputs/first,outputs/second], or a sweep's folder."
+        )
     runs = [TrainedRun.at(path) for path in paths]
     judge = next((run for run in runs if run.record.data.held_out), None)
     if judge is None:
@@ -82,13 +94,42 @@ def _scored(path: Path, run: TrainedRun, config: RunConfig, choice: ClipChoice, 
         recipes = [case.recipe for case in cases]
         inference.pretrained.fill_cache(recipes, [clip.caption for clip in clips])
         scores = scorer.losses(inference.denoisers().load(scorer.model), cases, with_gains=False)
-    data = run.record.data
-    trained = {digest for id, digest in data.clips.items() if id not in data.held_out}
-    digests = inference.inputs.summary(run.record).clips
-    if seen := sum(digests[clip.id] in trained for clip in clips):
-        console.warn(f"{path} was trained on {seen} of these {len(clips)} clips, which flatters its loss.")
+    if seen := inference.pretrained.ranks.run_on_first(lambda: _count_trained_on(path, run, inference)):
+        console.warn(f"{path} was trained on {seen} of these {len(clips)} clips, so its loss is too good.")
     losses = {id: each["loss"] for id, each in scores.items()}
     return Entry(path, run.step, losses, set_id(recipes, scorer.timestep_indices), seen)
+
+
+def _count_trained_on(path: Path, run: TrainedRun, inference: Inference) -> int:
+    """Returns how many of the chosen clips the run was trained on, going by their frames.
+
+    If its own data is gone, it goes by the digests in its record, which change with a clip's caption or files.
+    """
+    data, inputs = run.record.data, inference.inputs
+    trained_ids = data.clips.keys() - set(data.held_out)
+    digests, recorded = inputs.summary(run.record).clips, {data.clips[id] for id in trained_ids}
+    by_record = sum(digests[clip.id] in recorded for clip in inference.clips)
+    own = RunConfig.from_tree(run.record.config)
+    own = own.replace(cache=inputs.config.cache, control=Gray())  # which reads only the targets
+    try:
+        results = scan_dataset(own.data, own, Ranks()).results
+    except UserError:
+        results = []
+    trained = [clip for result in results for clip in result.clips if clip.id in trained_ids]
+    if len(trained) < len(trained_ids) and by_record < len(inference.clips):
+        console.warn(f"Not all the data of {path} is at {own.data.root}, so it may have seen more of these clips.")
+    return max(by_record, count_trained_on(inference.clips, inputs.config.data, trained, own.data, Memo(own.cache.dir)))
+
+
+def _runs_in(path: Path) -> list[Path]:
+    """Returns the finished runs of a sweep's folder, or else just the path. A sweep over two experts is one run."""
+    jobs = [] if RunFolder(path).has_record else RunFolder.jobs_in(path)
+    records = {job.path: job.read_record() for job in jobs}
+    if not jobs or sorted(str(record.expert) for record in records.values()) == ["high", "low"]:
+        return [path]
+    if unfinished := [job.name for job, record in records.items() if not record.result]:
+        console.warn(f"These runs of {path} have not finished, and are left out: {listed(unfinished)}.")
+    return natsorted(job for job, record in records.items() if record.result)
 
 
 def _ranked(entries: Sequence[Entry]) -> dict[str, Any]:

@@ -6,18 +6,20 @@ from typing import Literal
 
 from vacetune.config.schema import RunConfig
 from vacetune.console import say
-from vacetune.data.types import Size
+from vacetune.data.types import DEPTH_LAYERS, WAN_FPS, Size
 from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
 from vacetune.evaluation.report import first_and_last
 from vacetune.pages import render
 from vacetune.runs.adapter_record import provenance, usage
+from vacetune.runs.conditions import Conditions
 from vacetune.storage.files import write_json, write_text
 from vacetune.storage.memo import Memo
 from vacetune.storage.migrations import ADAPTER_VERSION
 from vacetune.wan.adapters import comfyui
 from vacetune.wan.adapters.export import export_adapter, export_merged, export_single_file
 from vacetune.wan.adapters.key_mapping import Runtime
+from vacetune.workflows.common.conditions import trained_conditions
 from vacetune.workflows.common.pretrained import find_or_download
 from vacetune.workflows.common.trained_run import TrainedRun, open_experts
 
@@ -48,9 +50,13 @@ def export(
         raise UserError(
             f"Each expert is a file of its own. Export one run at a time, such as run={trained.folder.path}."
         )
+    conditions = trained_conditions(trained.record)
+    record = trained.record.model_copy(
+        update={"data": trained.record.data.model_copy(update={"conditions": conditions})}
+    )
     about = {
         "format_version": ADAPTER_VERSION,
-        **provenance(trained.record, trained.step, trained.averaged),
+        **provenance(record, trained.step, trained.averaged),
         "usage": usage(trained.record),
     }
     metadata = {"vacetune": json.dumps(about, sort_keys=True)}
@@ -69,7 +75,7 @@ def export(
         is_lora, frames = bool(trained.weights.layers), config.frames.count or 1
         graph = comfyui.workflow(config.model, config.sampling, out.name, is_lora, frames, _first_size(trained))
         write_json(workflow_file, graph)
-    write_text(card, _card(config, trained, format, out))
+    write_text(card, _card(config, trained, conditions, format, out))
     say(f"Wrote {out}\nIts model card shows how to load it: {card}")
 
 
@@ -79,7 +85,7 @@ def _first_size(trained: TrainedRun) -> Size:
     return Size(int(height), int(width))
 
 
-def _card(config: RunConfig, trained: TrainedRun, format: str, out: Path) -> str:
+def _card(config: RunConfig, trained: TrainedRun, conditions: Conditions, format: str, out: Path) -> str:
     """Returns the model card, as Markdown."""
     rows = [row for row in trained.folder.metrics.rows() if row["step"] in (0, trained.step)]
     id_byte = f"round(id x 255 / {config.data.max_seg_id})"
@@ -102,6 +108,11 @@ def _card(config: RunConfig, trained: TrainedRun, format: str, out: Path) -> str
         control_format=formats.get(config.control.name) or (config.control.__doc__ or config.control.name).rstrip("."),
         sizes=trained.record.data.sizes,
         frames=config.frames.count,
+        rates=conditions.rates or [WAN_FPS],
+        views=conditions.views,
+        grid=next((view for view in conditions.views if len(view) > 1), []),
+        depth=conditions.depth if config.control.layers & DEPTH_LAYERS else [],
+        has_reference=conditions.references != [0],
         letterbox=type(config.letterbox).__name__.lower(),
         fill=config.letterbox.fill,
         scores=first_and_last([row for row in rows if "val/loss" in row])

@@ -1,6 +1,7 @@
 """Opens a stored run for sampling, evaluating or rendering: its clips, its base model and its denoisers."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from vacetune.console import say, warn
 from vacetune.data.control import Given
 from vacetune.data.types import Clip, Shape
 from vacetune.distributed.ranks import Ranks
-from vacetune.errors import UserError
+from vacetune.errors import ControlMissing, UserError
 from vacetune.rendering.chain import Renderer
 from vacetune.runs.changes import differences_at
 from vacetune.runs.record import RunRecord
@@ -54,7 +55,8 @@ class Inference:
         `needs_target` says whether each clip must have a target video, as it must to be scored.
         """
         earlier, ranks = require_usable(config, experts, choice.new_data), join_ranks(config)
-        inputs = open_inputs(config, ranks, earlier, needs_target)
+        with keeping_the_control(experts):
+            inputs = open_inputs(config, ranks, earlier, needs_target)
         record = experts.primary.record
         clips, kind = _named_clips(inputs, choice.ids) if choice.ids else _chosen_clips(inputs, record, choice)
         require_references(config, clips[: choice.limit])
@@ -111,6 +113,19 @@ def require_usable(config: RunConfig, experts: TrainedExperts | None, names_data
     if trained.record.is_of_a_file and not names_data:
         raise UserError(f"{trained.weights.origin} holds no data. Name some, as in data=bundles data.root=DIR.")
     return None if trained.record.is_of_a_file else trained.record
+
+
+@contextmanager
+def keeping_the_control(experts: TrainedExperts | None) -> Iterator[None]:
+    """Within the block, an error for data that lacks an adapter's control gives advice that keeps that control."""
+    try:
+        yield
+    except ControlMissing as error:
+        if experts is None:
+            raise
+        problem, _, remedy = error.args
+        ways = [*filter(None, [remedy]), "give finished control videos as data=pairs", "train a run on this data"]
+        raise UserError(f"{problem} The adapter was trained on that control, so {', or '.join(ways)}.") from None
 
 
 def require_trained_preprocessing(config: RunConfig, record: RunRecord) -> None:

@@ -18,6 +18,7 @@ from vacetune.errors import UserError
 from vacetune.evaluation.cases import ValidationCase, validation_cases
 from vacetune.notices import grouped
 from vacetune.runs import record
+from vacetune.runs.conditions import Conditions
 from vacetune.storage.files import digest
 from vacetune.storage.memo import Memo
 from vacetune.threads import cores, prefetch_map
@@ -80,6 +81,7 @@ class Inputs:
             lambda clip: digest_under(version, clip, Memo(self.config.cache.dir)), self.clips, workers
         )
         clips = {clip.id: digest([content, clip.caption]) for clip, content in zip(self.clips, contents, strict=True)}
+        counts = sorted({self.dataset.reference_count(clip) for clip in self.split.training})
         masked = [clip for clip in self.clips if "vace_mask" in clip.layers]
         return record.DataSummary(
             digest=digest([(clip.id, clip.episode, clips[clip.id]) for clip in self.clips]),
@@ -90,6 +92,7 @@ class Inputs:
             greys_masked=bool(masked) and all("kept" in clip.layers for clip in masked),
             sizes=self._sizes(),
             rates=sorted({round(self.dataset.frames.rate(clip), 1) for clip in self.split.training if clip.frames > 1}),
+            conditions=Conditions.of_clips(self.split.training, self.config.control.layers, references=counts),
         )
 
     def _sizes(self) -> list[str]:

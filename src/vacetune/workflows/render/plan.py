@@ -6,6 +6,7 @@ from pathlib import Path
 from vacetune.config.schema import RunConfig
 from vacetune.console import warn
 from vacetune.data.lerobot.assembly import camera_formats
+from vacetune.data.lerobot.features import chosen_cameras
 from vacetune.data.lerobot.selection import Selection
 from vacetune.data.sources.lerobot import LeRobot
 from vacetune.data.whole_clips import WholeClip, whole_clips
@@ -17,9 +18,10 @@ from vacetune.rendering.folder import RenderFolder
 from vacetune.rendering.footage import Footage, Video
 from vacetune.rendering.lerobot_destination import LeRobotDatasets
 from vacetune.rendering.looks import DEFAULT_LOOK, Look, read_looks
+from vacetune.runs.record import RunRecord
 from vacetune.storage.memo import Memo
 from vacetune.workflows.common.hardware import join_ranks
-from vacetune.workflows.common.inference import require_usable
+from vacetune.workflows.common.inference import keeping_the_control, require_usable
 from vacetune.workflows.common.inputs import Inputs, open_footage
 from vacetune.workflows.common.trained_run import TrainedExperts
 from vacetune.workflows.render.checks import require_a_place, require_suitable
@@ -64,7 +66,10 @@ class RenderPlan:
         if stored and not config.frames.count:
             # It would otherwise follow from the chosen clips, and so change as the job grows.
             config = config.replace(frames=config.frames.replace(count=stored.config["frames"]["count"]))
-        inputs = open_footage(config, ranks, earlier, order.episodes)
+        if experts:
+            config = _with_trained_order(config, experts.primary.record)
+        with keeping_the_control(experts):
+            inputs = open_footage(config, ranks, earlier, order.episodes)
         in_h264 = bool(stored and stored.began_in_h264 and not order.merges)
         with gathering() as notices:
             destination, clips = ranks.run_on_first(lambda: _destination_and_clips(inputs, order, in_h264))
@@ -82,6 +87,16 @@ class RenderPlan:
     def videos(self) -> list[Video]:
         """Every clip in every look. A clip's looks are adjacent, so that they reuse its plates and control latents."""
         return [Video(each, look) for each in self.footage for look in self.looks]
+
+
+def _with_trained_order(config: RunConfig, record: RunRecord) -> RunConfig:
+    """Returns the config with a grid's cameras in their trained order, if none were named and the data has those."""
+    source, views = config.data, record.data.conditions.views if record.data.conditions else []
+    if not (isinstance(source, LeRobot) and source.grid and source.cameras is None and len(views) == 1):
+        return config
+    with gathering():
+        cameras = chosen_cameras(source.metadata().info.features, None)
+    return config.replace(data=source.replace(cameras=tuple(views[0]))) if set(cameras) == set(views[0]) else config
 
 
 def _destination_and_clips(inputs: Inputs, order: RenderOrder, in_h264: bool) -> tuple[Destination, list[WholeClip]]:

@@ -21,8 +21,16 @@ def record_settings(plan: RenderPlan, weights: Mapping[str, str]) -> None:
     config, folder, record = plan.config, plan.folder, _record(plan, weights)
     stored = folder.read_record() or record
     lines = differences_at(config.marked_keys(Mark.DECIDES_VIDEOS), stored.config, record.config)
-    before, now = (each.model_dump(exclude={"config", "looks", "began_in_h264"}) for each in (stored, record))
+    before, now = (
+        each.model_dump(exclude={"config", "looks", "sources", "began_in_h264"}) for each in (stored, record)
+    )
     lines += [line for _, line in differences(before, now)]
+    lines += [
+        line
+        for name in stored.sources.keys() & record.sources.keys()
+        for key, line in differences(stored.sources[name], record.sources[name], name.partition(" ")[2])
+        if key.rpartition(".")[2] in stored.sources[name] and line not in lines
+    ]
     lines += [
         f"the look {name}: its prompt, seed or images differ"
         for name, digest in record.looks.items()
@@ -33,7 +41,8 @@ def record_settings(plan: RenderPlan, weights: Mapping[str, str]) -> None:
         raise UserError(
             "\n".join([f"{folder.path} was rendered with other settings:", *(f"  {x}" for x in lines), advice])
         )
-    kept = {"looks": stored.looks | record.looks, "began_in_h264": stored.began_in_h264}
+    kept: dict[str, Any] = {"looks": stored.looks | record.looks, "sources": stored.sources | record.sources}
+    kept |= {"began_in_h264": stored.began_in_h264}
     folder.write_record(record.model_copy(update=kept))
 
 
@@ -46,8 +55,21 @@ def _record(plan: RenderPlan, weights: Mapping[str, str]) -> RenderRecord:
         weights={part: digest[:16] for part, digest in weights.items()},
         plugins=config.plugins(),
         looks={look.name: look.digest() for look in plan.looks},
+        sources=_source_settings(config),
         format="lerobot" if plan.order.as_lerobot else "mp4",
     )
+
+
+def _source_settings(config: RunConfig) -> dict[str, dict[str, Any]]:
+    """Returns the settings that decide the pixels of the source, or of each member of a mix, by its class and key."""
+    found = {}
+    for name, member in config.data.members.items():
+        ignored = {*member.marked_keys(Mark.NOT_IN_PIXELS), "reading_rules"} - {
+            *member.marked_keys(Mark.DECIDES_VIDEOS)
+        }
+        key = f"data.sources.{name}" if name else "data"
+        found[f"{member.stable_name()} {key}"] = member.model_dump(mode="json", exclude=ignored)
+    return found
 
 
 def _deciding_settings(config: RunConfig) -> dict[str, Any]:

@@ -81,6 +81,7 @@ class Finetune:
         step = self.ranks.run_on_first(lambda: self._starting_step(stored, changes))
         if stored:
             record = stored.model_copy(update={"config": record.config, "choices": record.choices, "result": None})
+        self._warn_of_a_spent_schedule(stored)
         record.starts.append(self._start(step, changes))
         try:
             with explain_out_of_memory(), self._wandb(record) as wandb, deferred_stops():
@@ -90,9 +91,24 @@ class Finetune:
             # The next job of a sweep needs the device to itself.
             gc.collect()
             pretrained.vae.release()
-        record.result = self.ranks.run_on_first(lambda: write_results(folder, config, record))
+        record.result = self.ranks.run_on_first(lambda: write_results(folder, self.inputs, record))
         describe_results(folder, record)
         return record.result
+
+    def _warn_of_a_spent_schedule(self, stored: RunRecord | None) -> None:
+        """Warns if a stored run is extended past the end of its learning-rate schedule."""
+        optim, steps = self.config.optim, self.config.trainer.steps
+        if (
+            stored
+            and steps > max(optim.decay_steps or 0, stored.config["trainer"]["steps"])
+            and optim.final_lr_fraction < 1
+        ):
+            console.warn(
+                f"The learning rate's schedule ends at step {optim.decay_steps}, as optim.decay_steps was fixed at the "
+                f"first start. Later steps run at {optim.lr_at(steps):.3g}, which is optim.final_lr_fraction="
+                f"{optim.final_lr_fraction:g} of optim.lr. For a new schedule, start a new run from this one's weights "
+                f"with adapter.init={self.folder.path}."
+            )
 
     def _choose_layout(self, pretrained: Pretrained, record: RunRecord, earlier: RunRecord) -> Layout:
         """Returns the memory layout, repeating the choices in `earlier` that still apply, and notes it in `record`."""
