@@ -8,6 +8,7 @@ import pytest
 
 # One thread for each test process, and for the ranks that they start: bits depend on the thread count.
 os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_OFFLINE": "1"}
+os.environ["SVT_LOG"] = "1"  # or the AV1 encoder prints its settings for each video
 # Otherwise the compiler tries each set of vector instructions in a new process, which imports torch.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 

@@ -1,4 +1,4 @@
-"""One render that crosses guidance, two windows, the anchor, a grid and a subset, against DiffSynth's pipeline."""
+"""One render that crosses guidance, three windows, the anchor, a grid and a subset, against DiffSynth's pipeline."""
 
 import hashlib
 import json
@@ -34,8 +34,8 @@ def window_by_diffsynth(pipe, control, mask, reference, number):
     return ((video[0].permute(1, 2, 3, 0).numpy() + 1) * 127.5).round().clip(0, 255).astype(np.uint8)
 
 
-def test_a_guided_grid_of_two_anchored_windows_from_a_subset_is_what_diffsynth_makes():
-    dataset(lengths=(6, 9, 7), cameras=(TOP, WRIST), images=True)
+def test_a_guided_grid_of_three_anchored_windows_from_a_subset_is_what_diffsynth_makes():
+    dataset(lengths=(6, 13, 7), cameras=(TOP, WRIST), images=True)
     edit_episodes(lambda rows: rows[0].update(length=5))
     reference = np.full((64, 192, 3), (150, 100, 40), np.uint8)
     Image.fromarray(reference).save("wood.png")
@@ -43,19 +43,19 @@ def test_a_guided_grid_of_two_anchored_windows_from_a_subset_is_what_diffsynth_m
     subset = ["data.on_error=skip", "clips=1"]
     vacetune("render", *LEROBOT, *SETTINGS, *SAMPLING, *subset, "looks=looks.yaml", "format=lerobot", "out=out")
 
-    pipe, source = stock_pipeline(), np.concatenate([frames_of(1, 9, camera) for camera in (0, 1)], axis=2)
+    pipe, source = stock_pipeline(), np.concatenate([frames_of(1, 13, camera) for camera in (0, 1)], axis=2)
     control = np.stack([cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY) for frame in source])[..., None].repeat(3, axis=3)
-    first = window_by_diffsynth(pipe, control[:5], None, reference, 0)
+    expected, unanchored = list(window_by_diffsynth(pipe, control[:5], None, reference, 0)), []
+    anchors = [ColourAnchor(expected[4][half], source[4][half]) for half in HALVES]
     mask = np.full((5, 64, 192), 255, np.uint8)
     mask[0] = 0
-    second = window_by_diffsynth(pipe, [first[-1], *control[5:]], mask, reference, 1)[1:]
-    anchored = second.copy()
-    for half in HALVES:
-        anchor = ColourAnchor(first[-1][half], source[4][half])
-        for frame, guide in zip(anchored, source[5:], strict=True):
-            frame[half] = anchor.pulled(frame[half], guide[half])
+    for number, start in ((1, 5), (2, 9)):
+        made = window_by_diffsynth(pipe, [expected[-1], *control[start : start + 4]], mask, reference, number)[1:]
+        for frame, guide in zip(made, source[start:], strict=False):
+            expected.append(np.hstack([x.pulled(frame[at], guide[at]) for x, at in zip(anchors, HALVES, strict=True)]))
+        unanchored += list(made)
 
     found = np.concatenate([pictures_of("out/wood", 0, camera) for camera in (TOP, WRIST)], axis=2).astype(int)
-    assert np.abs(found - np.concatenate([first, anchored])).mean(axis=(1, 2, 3)).max() < 0.1
-    assert np.abs(found[5:] - second).mean() > 0.5, "The anchor must matter here, or the test can't see it."
-    assert rows_of("out/wood")["action"].equals(rows_of("robot")["action"].slice(6, 9))
+    assert np.abs(found - expected).mean(axis=(1, 2, 3)).max() < 0.1
+    assert np.abs(found[5:] - unanchored).mean() > 0.5, "The anchor must matter here, or the test can't see it."
+    assert rows_of("out/wood")["action"].equals(rows_of("robot")["action"].slice(6, 13))

@@ -100,6 +100,8 @@ def test_a_subset_is_renumbered_and_mapped_to_its_source(run, echo, version):
         assert found["action"]["std"] == pytest.approx(np.std(rows["action"].to_pylist(), axis=0))
     if version == "v3.0":
         assert [(row["dataset_from_index"], row["dataset_to_index"]) for row in episodes_of(out)] == [(0, 8), (8, 17)]
+        wrist = np.concatenate([pictures_of(out, number, WRIST) for number in range(2)]) / 255
+        assert np.ravel(found[WRIST]["std"]) == pytest.approx(wrist.std(axis=(0, 1, 2)))
         assert found[WRIST]["mean"][0] == [[pytest.approx((8 * 40 + 9 * 80) / 17 / 255)]]
 
 

@@ -173,7 +173,7 @@ def rows_of(root):
 
 def episodes_of(root):
     """Each episode's row, with its statistics under `stats/FEATURE/NAME` in any version."""
-    if Path(root, "meta/episodes").exists():
+    if info_of(root)["codebase_version"] == "v3.0":
         return pq.read_table(Path(root, "meta/episodes/chunk-000/file-000.parquet")).to_pylist()
     rows = list(map(json.loads, Path(root, "meta/episodes.jsonl").read_text().splitlines()))
     path = Path(root, "meta/episodes_stats.jsonl")

@@ -105,7 +105,14 @@ def _write_meta(root, listed, version, fps, paths, videos):
     if version == "v3.0":
         (root / "meta/episodes/chunk-000").mkdir(parents=True, exist_ok=True)
         pq.write_table(pa.Table.from_pylist(listed), root / "meta/episodes/chunk-000/file-000.parquet")
-        as_index = {"index_columns": ["task"], "column_indexes": [], "columns": []}  # as lerobot's pandas has it
+        column = {
+            "name": "task",
+            "field_name": "task",
+            "pandas_type": "unicode",
+            "numpy_type": "object",
+            "metadata": None,
+        }
+        as_index = {"index_columns": ["task"], "column_indexes": [], "columns": [column]}  # as lerobot's pandas has it
         table = pa.Table.from_pylist(tasks, metadata={"pandas": json.dumps(as_index)})
         pq.write_table(table, root / "meta/tasks.parquet")
     else:

@@ -109,9 +109,11 @@ def depth_by_camera(
             pairs.setdefault(alike[0], name)
     for name in named:
         if name not in usable:
-            notice("is left out: it is neither a depth video with its range, nor images of 16 bits or more.", name)
+            notice(
+                "is not used as depth: it is neither a depth video with its range, nor images of 16 bits or more.", name
+            )
         elif name not in pairs.values():
-            notice("is left out, because its name doesn't tell its camera. Set data.depth_features.", name)
+            notice("is not used as depth, because its name doesn't tell its camera. Set data.depth_features.", name)
     return {camera: pairs[camera] for camera in cameras if camera in pairs}
 
 

@@ -23,7 +23,7 @@ from vacetune.data.types import Size
 _X265 = "log-level=none:pools=none:bframes=0:repeat-headers=1"
 _ENCODERS: dict[str, tuple[str, dict[str, str], dict[str, str]]] = {
     "h264": ("libx264", {"crf": "12", "preset": "fast", "bf": "0"}, {"qp": "0", "bf": "0"}),
-    "av1": ("libsvtav1", {"crf": "10", "preset": "10", "svtav1-params": "lp=1"}, {"svtav1-params": "lp=1:lossless=1"}),
+    "av1": ("libsvtav1", {"crf": "10", "preset": "9", "svtav1-params": "lp=1"}, {"svtav1-params": "lp=1:lossless=1"}),
     "hevc": ("libx265", {"crf": "12", "preset": "fast", "x265-params": _X265}, {"x265-params": f"{_X265}:lossless=1"}),
     "vp9": ("libvpx-vp9", {"crf": "10", "b": "0", "cpu-used": "5"}, {"lossless": "1"}),
     "mpeg4": ("mpeg4", {"qmin": "1", "qmax": "2"}, {"qmin": "1", "qmax": "1"}),
