@@ -3,13 +3,13 @@ BIN := .venv/bin
 READY := .venv/.installed
 LEROBOT := .env-lerobot/.installed
 
-.PHONY: train test test-all test-long test-full-size test-cluster test-lerobot lint gpu-check
+.PHONY: train test test-all test-long test-full-size test-cluster test-lerobot test-downloads test-browser lint gpu-check
 
 train: $(READY)
 	$(BIN)/python train.py $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 --dist loadscope -m "not (long or full_size or cluster or lerobot)" $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadscope -m "not (long or full_size or cluster or lerobot or download or browser)" $(ARGS)
 
 test-all: $(READY) $(LEROBOT)
 	$(BIN)/python -m pytest -n 2 --dist loadscope $(ARGS)
@@ -25,6 +25,12 @@ test-cluster: $(READY)
 
 test-lerobot: $(READY) $(LEROBOT)
 	$(BIN)/python -m pytest -n 2 -m lerobot $(ARGS)
+
+test-downloads: $(READY)
+	$(BIN)/python -m pytest -n 2 -m download $(ARGS)
+
+test-browser: $(READY)
+	$(BIN)/python -m pytest -n 2 -m browser $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -27,6 +27,9 @@ data:
   by_length: false  # draw and cover each clip in proportion to its length
   depth_model: null  # a transformers depth model, by hub name or folder, for data that has no depth
   depth_model_output: auto  # inverse (near is large) or metric; auto goes by the model's config
+  objects: null  # a YAML file that marks the objects to track; `vacetune masks` helps to write it
+  mask_model: facebook/sam2.1-hiera-tiny  # the SAM 2 that tracks them, by hub name or folder
+  mask_size: 512  # the side of that model's input
   reading_rules: null  # null is the newest (3), or those that a stored run began with
 
 frames:
@@ -118,6 +121,7 @@ render:
   overlap: 1  # frames that a window takes over from the last; 0 makes the windows independent
   anchor: true  # hold whatever doesn't move at the colours that it had in the first window
   match_colour: false  # match each window's overall colours to the frames that it was given
+  keep: null  # what a look keeps of the source unless it says otherwise: foreground, or objects by name or id
 
 # What single commands work on.
 resume: null

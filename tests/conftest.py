@@ -85,3 +85,13 @@ def real():
 @pytest.fixture(autouse=True)
 def _work_in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def tracker(monkeypatch):
+    """Puts a stand-in that needs no download in SAM 2's place, and returns it. It counts the clips that it tracks."""
+    from tests.support.objects import ColourTracker
+
+    monkeypatch.setattr("vacetune.workflows.common.deriving.Tracker", ColourTracker)
+    monkeypatch.setattr(ColourTracker, "clips", 0)
+    return ColourTracker

@@ -42,7 +42,7 @@ def _encode_depth(path, metres):
         file.mux(stream.encode())
 
 
-def _png(pixels):
+def png(pixels):
     Image.fromarray(pixels).save(stream := io.BytesIO(), "PNG")
     return {"bytes": stream.getvalue(), "path": None}
 
@@ -85,9 +85,9 @@ def dataset(version="v3.0", lengths=(7, 8, 9), cameras=(TOP,), images=False, dep
         table["action"] = pa.array(actions.tolist(), pa.list_(pa.float32(), 2))
         if images:
             kind = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
-            table |= {name: pa.array(map(_png, pictures[name][episode]), kind) for name in cameras}
+            table |= {name: pa.array(map(png, pictures[name][episode]), kind) for name in cameras}
             table |= (
-                {DEPTH: pa.array(map(_png, (1000 * metres_of(episode, length)).astype("u2")), kind)} if depth else {}
+                {DEPTH: pa.array(map(png, (1000 * metres_of(episode, length)).astype("u2")), kind)} if depth else {}
             )
         as_images = {name: {"_type": "Image"} for name, feature in features.items() if feature["dtype"] == "image"}
         tables.append(pa.table(table, metadata={"huggingface": json.dumps({"info": {"features": as_images}})}))

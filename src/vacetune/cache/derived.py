@@ -15,6 +15,7 @@ from vacetune.data.types import Clip, DerivedVideo
 from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
 from vacetune.storage.memo import Memo
+from vacetune.threads import cores, prefetch_map
 
 
 class LayerMaker(Protocol):
@@ -47,7 +48,9 @@ def derive(maker: LayerMaker, clips: Sequence[Clip], cache_dir: Path, ranks: Ran
     The videos that the cache lacks are divided among the ranks. Each is stored as soon as it is made, so a job that is
     stopped goes on from the next.
     """
-    memo, keys = Memo(cache_dir), {clip.id: maker.key(clip) for clip in clips if maker.layers_for(clip)}
+    memo, lacking = Memo(cache_dir), ranks.shard([clip for clip in clips if maker.layers_for(clip)])
+    shards = ranks.run_on_all(lambda: list(prefetch_map(lambda clip: (clip.id, maker.key(clip)), lacking, cores())))
+    keys = dict(pair for shard in shards for pair in shard)
     paths = {id: cache_dir / maker.name / key[:2] / f"{key}.mkv" for id, key in keys.items()}
     work = list({paths[clip.id]: clip for clip in clips if clip.id in paths}.items())
     found = ranks.run_on_all(lambda: [each for each in ranks.shard(work) if not _is_complete(*each, memo)])

@@ -31,6 +31,12 @@ COMMANDS = {
     "plates": Command(
         "Write what the model would be given", "data=bundles data.root=DIR augment=none", (), ("variant",)
     ),
+    "masks": Command(
+        "Mark objects on a page, track them, and show the doubtful clips",
+        "data=lerobot data.root=DIR data.objects=objects.yaml",
+        (),
+        ("episodes",),
+    ),
     "bundle": Command(
         "Cut loose footage into bundles; also takes mask=, normal=, bundle.window=, bundle.hop=",
         "rgb=a.mp4 depth=d.mp4 seg=s.mp4 caption='A robot.' out=DIR",

@@ -53,13 +53,15 @@ def _source(
     entry = dict(entry)
     weight, defaults = _weight(entry.pop("weight", None)), _defaults(entry, defaults_of)
     target = defaults.pop("_target_")
-    for key in ("root", "depth_model"):
+    for key in ("root", "depth_model", "objects", "mask_model"):
         if isinstance(typed := entry.get(key), str):
             found = finder.find(str(Path(typed).expanduser()))
             # What is not beside the file may be a name on the hub.
-            may_be_a_name = key == "depth_model" or issubclass(class_named(target), LeRobot)
+            may_be_a_name = key.endswith("_model") or (key == "root" and issubclass(class_named(target), LeRobot))
             entry[key] = typed if may_be_a_name and not found.exists() and typed.count("/") == 1 else str(found)
-    own = {key: value for key, value in defaults.items() if key not in INHERITED} | entry
+    own = {
+        key: value for key, value in defaults.items() if key not in INHERITED and (key, value) != ("objects", None)
+    } | entry
     member = validated(class_named(target), {key: mix[key] for key in INHERITED} | own)
     if member.max_seg_id != mix["max_seg_id"]:
         raise UserError(

@@ -1,19 +1,23 @@
 """Reads a clip's layers from its own files and from the videos that models have derived from them."""
 
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from vacetune.data.geometry import normals_from_inverse_depth
 from vacetune.data.media.video import read_frames
-from vacetune.data.sources.base import Source
+from vacetune.data.sources.base import Source, binary_mask
 from vacetune.data.types import Clip, DerivedVideo, Layers
 from vacetune.errors import UserError
+from vacetune.storage.memo import Memo
 
 # How each layer follows from a derived video's H x W uint8 frame.
 _FROM_GREY: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "depth": lambda depth: depth,
     "normal": normals_from_inverse_depth,
+    "seg": lambda ids: ids,
+    "fg_mask": lambda ids: binary_mask(ids, peak=1),
 }
 
 
@@ -24,6 +28,16 @@ def read_layers(source: Source, clip: Clip, layers: frozenset[str], indices: Seq
         if wanted := layers & video.layers:
             frames = _with_layers(frames, clip, video, wanted, indices)
     return frames
+
+
+def frame_checksums(source: Source, clip: Clip, memo: Memo) -> list[int]:
+    """Returns a 64-bit checksum of each of the clip's target frames, by which it is known whatever else is read."""
+
+    def measured() -> list[int]:
+        frames = source.read(clip, frozenset({"target"}), range(clip.frames))
+        return [zlib.crc32(data) << 32 | zlib.adler32(data) for data in (each["target"].tobytes() for each in frames)]
+
+    return memo.recall(["frame checksums", source.pixel_identity(), clip.digest], [], measured)
 
 
 def _with_layers(

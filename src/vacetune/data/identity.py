@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
+from typing import Any
 
 from vacetune.data.media.inspection import inspect_video
 from vacetune.data.shared_files import once
@@ -15,17 +16,27 @@ _VERSION_1_SEEK_SPACING = 32
 
 
 def fingerprinted(clip: Clip) -> Clip:
-    """Returns a clip that a source has just inspected, with its digests and its stamp filled in."""
-    of_files = files_digest(clip)
-    own = digest([clip.pixel_digest, sorted(clip.layers)]) if clip.pixel_digest else of_files
-    return replace(clip, digest=own, files_digest=of_files, stamp=stamp(clip.paths))
+    """Returns a clip that a source has just inspected, with its digests and its stamp filled in.
+
+    No digest covers a path, a caption or a seek hint.
+    """
+    contents = _contents(clip)
+    own = digest([clip.pixel_digest, sorted(clip.layers)]) if clip.pixel_digest else _with_reading(contents, clip)
+    return replace(clip, digest=own, files_digest=digest(contents), stamp=stamp(clip.paths))
 
 
 def files_digest(clip: Clip) -> str:
-    """Returns a digest of the clip's file contents, layers and details. It covers no path, caption or seek hint."""
-    own_layers = clip.layers.difference(*(video.layers for video in clip.derived))
-    files = {role: _digest_of(path) for role, path in clip.files.items()}
-    return digest([files, list(map(_digest_of, clip.references)), sorted(own_layers), clip.details])
+    """Returns a digest of what the clip's files hold now."""
+    return digest(_contents(clip))
+
+
+def _contents(clip: Clip) -> list[Any]:
+    return [{role: _digest_of(path) for role, path in clip.files.items()}, list(map(_digest_of, clip.references))]
+
+
+def _with_reading(contents: list[Any], clip: Clip) -> str:
+    """Returns a digest of the contents of a clip's files, and of the layers and details by which they are read."""
+    return digest([*contents, sorted(clip.layers.difference(*(video.layers for video in clip.derived))), clip.details])
 
 
 def with_derived(clip: Clip, video: DerivedVideo) -> Clip:
@@ -62,5 +73,5 @@ def _version_1_digest(clip: Clip) -> str:
     for role in clip.seek_hints:
         video = inspect_video(clip.files[role], seek_spacing=_VERSION_1_SEEK_SPACING)
         details[role] = details[role] | {"landmarks": video.seek_points}
-    own = files_digest(replace(clip, details=details))
+    own = _with_reading(_contents(clip), replace(clip, details=details))
     return reduce(with_derived, clip.derived, replace(clip, digest=own)).digest

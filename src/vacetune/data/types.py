@@ -10,6 +10,7 @@ MID_GREY = 127
 WAN_FPS = 16
 MAX_FRAME_SIDE = 8192
 DEPTH_LAYERS = frozenset({"depth", "normal"})  # the layers that follow from depth alone
+MASK_LAYERS = frozenset({"seg", "fg_mask"})  # and those that follow from object ids
 
 # One frame of each layer, by name:
 #   target, normal, given   H x W x 3 uint8
@@ -92,7 +93,7 @@ class Clip:
     # A source whose files hold other clips too may give a digest of this clip's own pixels. The clip then stays the
     # same when those files grow.
     pixel_digest: str = ""
-    files_digest: str = ""  # of its files' contents and its details; the scan fills it in
+    files_digest: str = ""  # of its files' contents alone; the scan fills it in
     derived: tuple[DerivedVideo, ...] = ()  # they give some of its `layers`, in place of its files
 
     @property

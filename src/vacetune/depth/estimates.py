@@ -7,11 +7,13 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
+from vacetune.data.derived import frame_checksums
 from vacetune.data.sources.base import Source
 from vacetune.data.types import DEPTH_LAYERS, Clip, Size
 from vacetune.depth.estimator import DepthEstimator
 from vacetune.depth.steadying import steadied
 from vacetune.storage.files import digest
+from vacetune.storage.memo import Memo
 
 _OUTLIER_FRACTION = 0.002  # of a frame's pixels at each end of its depth range, which don't set the scale
 
@@ -23,6 +25,7 @@ class DepthMaker:
     source: Source
     estimator: DepthEstimator
     weights: str  # `DepthEstimator.digest`
+    memo: Memo
     name = "depth"
 
     def __post_init__(self) -> None:
@@ -34,7 +37,9 @@ class DepthMaker:
         return frozenset() if clip.layers & DEPTH_LAYERS else DEPTH_LAYERS
 
     def key(self, clip: Clip) -> str:
-        return digest([self.estimator.version, self.weights, self.source.pixel_identity(), clip.digest])
+        if self.estimator.version == 1:
+            return digest([1, self.weights, self.source.pixel_identity(), clip.digest])
+        return digest([self.estimator.version, self.weights, clip.size, frame_checksums(self.source, clip, self.memo)])
 
     def frames(self, clip: Clip) -> Iterator[np.ndarray]:
         frames = (frame["target"] for frame in self.source.read(clip, frozenset({"target"}), range(clip.frames)))

@@ -1,8 +1,8 @@
 """Finds the clips that a run was trained on by their frames, whatever their files, ids, captions or grids."""
 
-import zlib
 from collections.abc import Iterator, Sequence
 
+from vacetune.data.derived import frame_checksums
 from vacetune.data.sources.base import Source
 from vacetune.data.types import Clip
 from vacetune.storage.memo import Memo
@@ -32,10 +32,4 @@ def _cameras(clips: Sequence[Clip]) -> Iterator[Clip]:
 
 
 def _checksums(source: Source, clip: Clip, memo: Memo) -> set[int]:
-    """Returns a 64-bit checksum of each of the clip's target frames."""
-
-    def measured() -> list[int]:
-        frames = source.members[clip.source].read(clip, frozenset({"target"}), range(clip.frames))
-        return [zlib.crc32(data) << 32 | zlib.adler32(data) for data in (each["target"].tobytes() for each in frames)]
-
-    return set(memo.recall(["frame checksums", clip.digest], [], measured))
+    return set(frame_checksums(source.members[clip.source], clip, memo))

@@ -1,5 +1,6 @@
 """Finding a local folder, or downloading it from the Hugging Face hub."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -25,6 +26,8 @@ def local_copy(place: Path, key: str, kind: str, in_all_forms: bool = False) -> 
     def fetched(patterns: Sequence[str]) -> Path:
         return Path(snapshot_download(name, repo_type=kind, revision=revision or None, allow_patterns=list(patterns)))
 
+    for client in ("httpx", "httpx2"):  # under Hydra they would print each request
+        logging.getLogger(client).setLevel(logging.WARNING)
     say(f"Fetching {place} from Hugging Face, unless it is already cached")
     try:
         if kind != "model":

@@ -23,6 +23,12 @@ ADDED_KEYS: Mapping[str, Any] = {
     "data.by_length": False,
     "data.depth_model": None,
     "data.depth_model_output": "auto",
+    "data.objects": None,
+    "data.mask_model": "facebook/sam2.1-hiera-tiny",
+    "data.mask_size": 512,
+    "task.keep_probability": 0.0,
+    "task.tint_probability": 0.0,
+    "render.keep": None,
     "model.wan_precision": False,
     "model.denoiser_path": None,
     "model.vace_path": None,
@@ -36,7 +42,7 @@ ADDED_KEYS: Mapping[str, Any] = {
 }
 # Likewise each key of one kind of source, by its `_target_`. It may be the run's source or one in its mix.
 ADDED_SOURCE_KEYS: Mapping[str, Mapping[str, Any]] = {
-    "vacetune.data.sources.lerobot.LeRobot": {"force_caption": False},
+    "vacetune.data.sources.lerobot.LeRobot": {"force_caption": False, "mask_features": None},
 }
 # Likewise each whole section.
 ADDED_SECTIONS: Mapping[str, Any] = {

@@ -26,7 +26,7 @@ from vacetune.storage.memo import Memo
 from vacetune.workflows.common.hardware import join_ranks
 from vacetune.workflows.common.inference import ClipChoice, Inference
 from vacetune.workflows.common.pretrained import explain_out_of_memory
-from vacetune.workflows.common.scanning import scan_dataset
+from vacetune.workflows.common.scanning import no_masks, scan_dataset
 from vacetune.workflows.common.trained_run import TrainedExperts, TrainedRun
 
 COMPARISON_VERSION = 1
@@ -112,7 +112,7 @@ def _count_trained_on(path: Path, run: TrainedRun, inference: Inference) -> int:
     own = RunConfig.from_tree(run.record.config)
     own = own.replace(cache=inputs.config.cache, control=Gray())  # which reads only the targets
     try:
-        results = scan_dataset(own.data, own, Ranks()).results
+        results = scan_dataset(own.data, own, Ranks(), masks=no_masks).results
     except UserError:
         results = []
     trained = [clip for result in results for clip in result.clips if clip.id in trained_ids]

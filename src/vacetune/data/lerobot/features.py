@@ -117,6 +117,15 @@ def depth_by_camera(
     return {camera: pairs[camera] for camera in cameras if camera in pairs}
 
 
+def masks_by_camera(features: Mapping[str, Feature], cameras: Sequence[str], asked: Sequence[str]) -> dict[str, str]:
+    """Returns the name of each camera's feature of object ids. `asked` is `data.mask_features`."""
+    pictures = [name for name, feature in features.items() if feature.is_pictures and name not in cameras]
+    _require_known("data.mask_features", [name for name in asked if name not in pictures], pictures)
+    if asked and len(asked) != len(cameras):
+        raise UserError(f"data.mask_features needs one name for each camera, in this order: {', '.join(cameras)}.")
+    return dict(zip(cameras, asked, strict=False))
+
+
 def shows_no_scene(name: str) -> bool:
     """Returns whether a picture's name says that it holds ids, a mask, a tactile pad or other measurements."""
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)

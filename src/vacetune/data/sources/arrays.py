@@ -80,6 +80,15 @@ class Arrays(Source):
         frames, *size = next(video for name, video in self.videos.items() if name != "boxes").shape[:3]
         return Clip(id, id, {}, frozenset(layers), frames, Size(*size), WAN_FPS, "")
 
+    def keeping(self, mask: Any) -> "Arrays":
+        """Returns the source with a T x H x W mask, true where its target's pixels stay, as its foreground."""
+        if "target" not in self.videos:
+            raise UserError("keep= keeps pixels of the layer `rgb`. Give that too.")
+        kept = _checked("keep", mask)
+        if kept.shape != (shape := self.videos["target"].shape[:3]):
+            raise UserError(f"keep has the shape {kept.shape}. It must be that of `rgb` without channels, {shape}.")
+        return self.replace(videos=self.videos | {"fg_mask": (kept > 0).view(np.uint8)})
+
     def with_depth(self, depth: np.ndarray) -> "Arrays":
         """Returns the source with T x H x W uint8 inverse depth, from which its normals follow unless it has some."""
         normals = {} if "normal" in self.videos else {"normal": np.stack(list(map(normals_from_inverse_depth, depth)))}
@@ -117,7 +126,7 @@ def _checked(key: str, layer: Any) -> np.ndarray:
         raise UserError(f"{name} is no array, or its frames differ in size. Give frames of one size.") from None
     if video.ndim == 3 and video.shape[2] in (1, 3, 4):
         raise UserError(f"{name} has the shape {video.shape}, which is one image. For a video of it, give image[None].")
-    video = video.view(np.uint8) if video.dtype == bool and name.endswith("mask") else video
+    video = video.view(np.uint8) if video.dtype == bool and name.endswith(("mask", "keep")) else video
     if video.dtype != np.uint8 or video.ndim not in (3, 4) or video.shape[3:] not in ((), (3,)) or not video.size:
         raise UserError(
             f"{name} is {video.dtype} of shape {video.shape}. It must be uint8, T x H x W or T x H x W x 3."

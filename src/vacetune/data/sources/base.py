@@ -13,13 +13,14 @@ from pydantic import Field
 from vacetune.data.control import CONTROLS, Control
 from vacetune.data.media.stills import IMAGE_SUFFIXES
 from vacetune.data.sources.reading_rules import NEWEST_RULES, ReadingRules, rules_numbered
-from vacetune.data.types import DEPTH_LAYERS, Clip, Entry, Layers
+from vacetune.data.types import DEPTH_LAYERS, MASK_LAYERS, Clip, Entry, Layers
 from vacetune.errors import ControlMissing, UserError
 from vacetune.settings import FolderOrHubName, Mark, Names, Settings, Text, UserPath
 from vacetune.storage.files import read_text
 
 # The keys of `data` that go with a trained adapter to any other data.
 KEYS_OF_PREPROCESSING = ("max_seg_id", "reference_frame", "grid", "depth_model", "depth_model_output")
+_SAM = "facebook/sam2.1-hiera-tiny"
 
 
 class Source(Settings):
@@ -42,6 +43,10 @@ class Source(Settings):
     # A clip's digest covers the model's weights and the kind of its output.
     depth_model: Annotated[FolderOrHubName | None, Mark.OPERATIONAL, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN] = None
     depth_model_output: Annotated[Literal["auto", "inverse", "metric"], Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN] = "auto"
+    # Likewise it covers the marks, and the weights and size of the model that tracks them.
+    objects: Annotated[UserPath | None, Mark.OPERATIONAL, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN] = None
+    mask_model: Annotated[FolderOrHubName, Mark.OPERATIONAL, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN] = Path(_SAM)
+    mask_size: Annotated[int, Field(ge=64, le=2048, multiple_of=32), Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN] = 512
 
     @property
     def members(self) -> Mapping[str, "Source"]:
@@ -75,8 +80,13 @@ class Source(Settings):
         return _with_unique_ids(_with_own_episodes(found) if self.rules.separates_namesakes else found)
 
     def can_supply(self, control: Control | type[Control]) -> bool:
-        """Returns whether this format has every layer that the control needs, counting estimated depth."""
-        return control.layers <= self.layers | (DEPTH_LAYERS if self.depth_model else set())
+        """Returns whether this format has every layer that the control needs, counting derived ones."""
+        return control.layers <= self.layers | self.mask_layers | (DEPTH_LAYERS if self.depth_model else set())
+
+    @property
+    def mask_layers(self) -> frozenset[str]:
+        """The ids and the foreground mask, if a setting such as `objects` gives them to every clip, or else nothing."""
+        return MASK_LAYERS if self.objects else frozenset()
 
     def records_depth(self, entry: Entry) -> bool:
         """Returns whether the entry has depth of its own, so that none needs to be estimated."""
@@ -86,13 +96,18 @@ class Source(Settings):
         """Returns whether the entry has a file that may be a reference image, without decoding anything."""
         return any(path.suffix.lower() in IMAGE_SUFFIXES for path in entry.files.values())
 
+    def largest_id(self, clip: Clip) -> int:
+        """Returns the clip's largest id, or 0 if `inspect` has already checked its ids against `max_seg_id`."""
+        return 0
+
     def layers_to_inspect(self, entry: Entry, needed: frozenset[str]) -> frozenset[str]:
         """Returns the layers that the entry's own files must supply, for a run that reads the `needed` ones.
 
-        Depth that the entry lacks is estimated later, from its target.
+        Depth that the entry lacks, and the masks of marked objects, are derived later from its target.
         """
-        is_estimated = self.depth_model and needed & DEPTH_LAYERS and not self.records_depth(entry)
-        return needed - DEPTH_LAYERS | {"target"} if is_estimated else needed
+        derived = DEPTH_LAYERS if self.depth_model and not self.records_depth(entry) else frozenset()
+        derived |= MASK_LAYERS if self.objects else frozenset()
+        return needed - derived | {"target"} if needed & derived else needed
 
     def weights_of(self, clips: Sequence[Clip]) -> list[float] | None:
         """Returns each training clip's relative sampling weight, or None to draw all alike."""
@@ -106,7 +121,13 @@ class Source(Settings):
         """Raises `UserError`, naming the possible controls, if this source can't supply `control`."""
         if not self.can_supply(control):
             possible = ", ".join(kind.name for kind in CONTROLS if self.can_supply(kind))
-            remedy = "estimate depth with data.depth_model" * (control.layers <= self.layers | DEPTH_LAYERS)
+            missing = control.layers - self.layers - self.mask_layers - (DEPTH_LAYERS if self.depth_model else set())
+            remedies = {
+                "estimate depth with data.depth_model": DEPTH_LAYERS,
+                "track ids with data.objects": MASK_LAYERS,
+            }
+            remedy = " and ".join(text for text, layers in remedies.items() if missing & layers)
+            remedy *= missing <= DEPTH_LAYERS | MASK_LAYERS
             problem = f"control={control.name} can't be made from this kind of data."
             raise ControlMissing(problem, f"Use one of: {possible}.", remedy)
 

@@ -1,7 +1,7 @@
 """The source that reads a LeRobot dataset in place, with no conversion."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Self
@@ -13,16 +13,17 @@ from pydantic import model_validator
 from vacetune.data.geometry import assumed_lens, inverse_depth_bytes, normals_from_depth
 from vacetune.data.grid import camera_name
 from vacetune.data.lerobot import by_position
-from vacetune.data.lerobot.features import chosen_cameras, depth_by_camera
+from vacetune.data.lerobot.features import chosen_cameras, depth_by_camera, masks_by_camera
+from vacetune.data.lerobot.id_streams import inspect_ids, read_ids
 from vacetune.data.lerobot.matching import stream_specs
 from vacetune.data.lerobot.metadata import Metadata, episode_name, read_tasks
 from vacetune.data.lerobot.streams import inspect_stream, read_colours, read_depths
 from vacetune.data.lerobot.tables import EpisodeRows, rows_by_episode
 from vacetune.data.media.frame_rate import Timing, timing_of
 from vacetune.data.shared_files import once
-from vacetune.data.sources.base import CaptionedSource, side_by_side
+from vacetune.data.sources.base import CaptionedSource, binary_mask, side_by_side
 from vacetune.data.sources.reading_rules import NEWEST_RULES, RULE_IS_KEPT
-from vacetune.data.types import DEPTH_LAYERS, Clip, Entry, Layers
+from vacetune.data.types import DEPTH_LAYERS, MASK_LAYERS, Clip, Entry, Layers
 from vacetune.errors import UserError
 from vacetune.notices import listed, notice
 from vacetune.settings import FolderOrHubName, Mark, Names
@@ -39,6 +40,7 @@ class LeRobot(CaptionedSource):
     root: FolderOrHubName
     cameras: Annotated[Names, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN]
     depth_features: Annotated[Names, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN]
+    mask_features: Annotated[Names, Mark.NOT_IN_PIXELS, Mark.NOT_IN_SCAN] = None
     force_caption: Annotated[bool, Mark.NOT_IN_PIXELS] = False
 
     @model_validator(mode="after")
@@ -51,15 +53,23 @@ class LeRobot(CaptionedSource):
         """Returns the dataset's metadata. If `root` is a Hub name that is not on the disk, it is downloaded first."""
         return Metadata.read(local_copy(self.root, "data.root", "dataset"), self.rules.follows_lerobot)
 
+    @property
+    def mask_layers(self) -> frozenset[str]:
+        return MASK_LAYERS if self.mask_features else super().mask_layers
+
     def for_rendering(self) -> Self:
         return self.under_rules(NEWEST_RULES)
 
     def find(self) -> list[Entry]:
         metadata, is_current = self.metadata(), self.rules.follows_lerobot
-        cameras = chosen_cameras(metadata.info.features, self.cameras, is_current)
-        depths = depth_by_camera(metadata.info.features, cameras, self.depth_features, is_current)
+        named_masks = self.mask_features or ()
+        others = {name: each for name, each in metadata.info.features.items() if name not in named_masks}
+        cameras = chosen_cameras(others, self.cameras, is_current)
+        masks = masks_by_camera(metadata.info.features, cameras, named_masks)
+        depths = depth_by_camera(others, cameras, self.depth_features, is_current)
         specs = {
-            name: stream_specs(metadata, name, name not in cameras, is_current) for name in (*cameras, *depths.values())
+            name: stream_specs(metadata, name, name in depths.values(), is_current or name in named_masks)
+            for name in (*cameras, *depths.values(), *named_masks)
         }
         indices_of_tasks = {text: index for index, text in metadata.tasks.items()}
         entries = []
@@ -71,7 +81,8 @@ class LeRobot(CaptionedSource):
             about = {"fps": metadata.info.fps, "tasks": tasks}
             shared_files = {"rows": metadata.data_file(episode), "tasks": metadata.tasks_file}
             for camera in cameras:
-                features = {"target": camera} | ({"depth": depths[camera]} if camera in depths else {})
+                own = {"target": camera, "depth": depths.get(camera), "seg": masks.get(camera)}
+                features = {layer: name for layer, name in own.items() if name}
                 files = {layer: metadata.picture_file(episode, name) for layer, name in features.items()} | shared_files
                 details = about | {layer: specs[name][place] for layer, name in features.items()}
                 entries.append(Entry(f"{episode.name}/{camera_name(camera)}", episode.name, files, details, camera))
@@ -83,6 +94,9 @@ class LeRobot(CaptionedSource):
 
     def records_depth(self, entry: Entry) -> bool:
         return "depth" in entry.files
+
+    def largest_id(self, clip: Clip) -> int:
+        return clip.details.get("seg", {}).get("peak", 0)
 
     def episode_named(self, typed: str) -> str:
         return episode_name(int(typed)) if typed.isdecimal() else typed
@@ -102,6 +116,9 @@ class LeRobot(CaptionedSource):
             raise UserError(
                 f"{files['depth']} is {depth_size}, and its camera is {size}. Align the depth to the camera."
             )
+        if layers & MASK_LAYERS:
+            files["seg"] = entry.files["seg"]
+            streams["seg"] = inspect_ids(files["seg"], entry.details["seg"], seconds)
         is_in_order = any(stream.location.get("in_order") for stream in streams.values())
         if is_in_order:
             notice("has timestamps that don't find its frames. They are as many, so row i is taken to be its frame i.")
@@ -113,7 +130,7 @@ class LeRobot(CaptionedSource):
             id=entry.id,
             episode=entry.episode,
             files=files,
-            layers=frozenset({"target"}) | layers & DEPTH_LAYERS,
+            layers=frozenset({"target"}) | layers & (DEPTH_LAYERS | MASK_LAYERS),
             frames=len(seconds),
             size=size,
             fps=timing.fps,
@@ -126,8 +143,9 @@ class LeRobot(CaptionedSource):
         return [clip]
 
     def read(self, clip: Clip, layers: frozenset[str], indices: Sequence[int]) -> Iterator[Layers]:
-        readers = {"target": read_colours} if "target" in layers else {}
+        readers: dict[str, Callable[..., Iterator[np.ndarray]]] = {"target": read_colours} if "target" in layers else {}
         readers |= {"depth": read_depths} if layers & DEPTH_LAYERS else {}
+        readers |= {"seg": read_ids} if layers & MASK_LAYERS else {}
         streams = {
             name: read(clip.files[name], clip.details[name], indices, clip.seek_hints[name])
             for name, read in readers.items()
@@ -138,6 +156,9 @@ class LeRobot(CaptionedSource):
                 frame["depth"] = inverse_depth_bytes(metres, *clip.details["depth"]["depth_range"])
                 if "normal" in layers:
                     frame["normal"] = normals_from_depth(metres, assumed_lens(*clip.size))
+            if "seg" in frame:
+                frame["seg"] = cv2.resize(frame["seg"], clip.size[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
+                frame["fg_mask"] = binary_mask(frame["seg"], peak=1)
             yield {layer: frame[layer] for layer in layers}
 
     def _caption(self, entry: Entry, rows: EpisodeRows) -> str:

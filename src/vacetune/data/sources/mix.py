@@ -12,7 +12,7 @@ from vacetune.errors import ControlMissing, UserError
 from vacetune.settings import Mark, class_named
 
 # A member takes these from the mix, unless its entry sets them.
-INHERITED = frozenset(Source.model_fields) - {"root", "val_episodes"}
+INHERITED = frozenset(Source.model_fields) - {"root", "val_episodes", "objects"}
 
 
 class Mix(Source):
@@ -43,6 +43,8 @@ class Mix(Source):
         return all(member.can_supply(control) for member in self.members.values())
 
     def require_control(self, control: Control) -> None:
+        if self.objects:
+            raise UserError(f"Each source of a mix has its own marks. Put `objects: FILE` in its entry of {self.root}.")
         if not self.sources:
             raise UserError(f"data.root={self.root} is not a file. Set it to the YAML file that lists the sources.")
         if lacking := [name for name, member in self.members.items() if not member.can_supply(control)]:

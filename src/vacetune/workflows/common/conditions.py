@@ -14,15 +14,17 @@ from vacetune.runs.record import RunRecord
 def trained_conditions(record: RunRecord) -> Conditions:
     """Returns all that is known of what a run, or an adapter file, was shown in training."""
     config, found = record.config, record.data.conditions or _listed_conditions(record)
+    task = config.get("task")
     references, given = set(found.references), set[int]()
     dropout = config.get("augment", {}).get("reference_dropout", {})
     if dropout.get("enabled") and dropout.get("probability") == 1:
         references = {0}
     elif references and (record.is_of_a_file or (dropout.get("enabled") and dropout.get("probability"))):
         references.add(0)
-    if task := config.get("task"):
+    if task:
         given = {0, *(task["given_frames"] if task["weights"].get("continuation") else ())}
-    known = {"rates": record.data.rates, "window_frames": [config["frames"]["count"]]}
+    keeps = found.keeps_pixels or ([False] if task and not task.get("keep_probability") else [])
+    known = {"keeps_pixels": keeps, "rates": record.data.rates, "window_frames": [config["frames"]["count"]]}
     return found.model_copy(update=known | {"references": sorted(references), "given_frames": sorted(given)})
 
 
@@ -45,10 +47,13 @@ def _listed_conditions(record: RunRecord) -> Conditions:
     return Conditions(views=views, references=references, depth=sorted(depth))
 
 
-def shown_conditions(footage: Sequence[Footage], references: Iterable[int], has_first_frames: bool) -> Conditions:
+def shown_conditions(
+    footage: Sequence[Footage], references: Iterable[int], has_first_frames: bool, keeps: bool
+) -> Conditions:
     """Returns what the model is shown when it renders this footage.
 
-    `references` are the counts that its videos have, and `has_first_frames` says whether any is given its first frame.
+    `references` are the counts that its videos have. `has_first_frames` says whether any is given its first frame,
+    and `keeps` whether any is given kept pixels.
     """
     moving = [each for each in footage if each.whole.frames > 1]
     given = {each.settings.overlap for each in moving if len(each.spans) > 1} | {int(has_first_frames)}
@@ -59,4 +64,5 @@ def shown_conditions(footage: Sequence[Footage], references: Iterable[int], has_
         references=sorted(set(references)),
         window_frames=sorted({each.window_length for each in moving}),
         given_frames=sorted(given),
+        keeps_pixels=[keeps],
     )

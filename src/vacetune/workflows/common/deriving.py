@@ -1,46 +1,57 @@
 """Opens the models that derive layers from a source's frames, and adds those layers to its clips."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from functools import partial
+from pathlib import Path
+from typing import TypeVar, cast
 
 from vacetune.cache.derived import LayerMaker, derive
 from vacetune.config.schema import RunConfig
 from vacetune.data.scan import ScanResult
 from vacetune.data.sources.base import Source
-from vacetune.data.types import DEPTH_LAYERS, Clip
+from vacetune.data.types import DEPTH_LAYERS, MASK_LAYERS
 from vacetune.depth.estimates import DepthMaker
 from vacetune.depth.estimator import DepthEstimator
 from vacetune.distributed.devices import device_type, set_determinism
 from vacetune.distributed.ranks import Ranks
+from vacetune.masks.objects import Objects
+from vacetune.masks.tracker import Tracker
+from vacetune.masks.tracks import MaskMaker
 from vacetune.storage.memo import Memo
 
 Model = TypeVar("Model")
 
 
 def with_derived_layers(
-    results: Sequence[ScanResult], source: Source, layers: frozenset[str], config: RunConfig, ranks: Ranks
+    results: Sequence[ScanResult],
+    chosen: Container[str],
+    source: Source,
+    layers: frozenset[str],
+    config: RunConfig,
+    ranks: Ranks,
 ) -> list[ScanResult]:
-    """Returns the results with those of `layers` that the source's models can derive added to clips that lack them.
+    """Returns the results of the `chosen` entries, with those of `layers` that the source's models can derive.
 
-    Every rank must call it.
+    The other results are of clips that marks name. Every rank must call it.
     """
-    clips = [clip for result in results for clip in result.clips]
-    for maker in _makers(clips, source, layers, config, ranks):
+    scanned = {clip.id: clip for result in results for clip in result.clips}
+    results = [result for result in results if result.entry in chosen]
+    clips, makers, memo = [clip for each in results for clip in each.clips], list[LayerMaker](), Memo(config.cache.dir)
+    # All are opened before any runs, so that a mistake shows at once.
+    if source.objects and layers & MASK_LAYERS and clips:
+        marks = ranks.run_on_first(lambda: Objects.read(cast(Path, source.objects)).by_camera(clips, scanned))
+        tracker = _opened(partial(Tracker.at, source.mask_model, source.mask_size), config, ranks)
+        makers.append(
+            MaskMaker(source, tracker, ranks.run_on_first(lambda: tracker.digest(memo)), marks, scanned, memo)
+        )
+    lacks_depth = layers & DEPTH_LAYERS and any(not clip.layers & DEPTH_LAYERS for clip in clips)
+    if lacks_depth and (estimator := depth_estimator(source, config, ranks)):
+        makers.insert(0, DepthMaker(source, estimator, ranks.run_on_first(lambda: estimator.digest(memo)), memo))
+    for maker in makers:
         clips = derive(maker, clips, config.cache.dir, ranks)
     by_id = {clip.id: clip for clip in clips}
     return [replace(result, clips=[by_id[clip.id] for clip in result.clips]) for result in results]
-
-
-def _makers(
-    clips: Sequence[Clip], source: Source, layers: frozenset[str], config: RunConfig, ranks: Ranks
-) -> list[LayerMaker]:
-    """Returns the makers that some clip needs. All are opened before any runs, so that a mistake shows at once."""
-    makers, memo = list[LayerMaker](), Memo(config.cache.dir)
-    lacks_depth = layers & DEPTH_LAYERS and any(not clip.layers & DEPTH_LAYERS for clip in clips)
-    if lacks_depth and (estimator := depth_estimator(source, config, ranks)):
-        makers.append(DepthMaker(source, estimator, ranks.run_on_first(lambda: estimator.digest(memo))))
-    return makers
 
 
 def depth_estimator(source: Source, config: RunConfig, ranks: Ranks) -> DepthEstimator | None:

@@ -1,6 +1,6 @@
 """Opens a run's data, which every command does in the same way."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,6 +11,7 @@ from vacetune.data.dataset import PlateDataset
 from vacetune.data.identity import DIGEST_VERSION, digest_under
 from vacetune.data.plan import Plan
 from vacetune.data.recipe import Recipe
+from vacetune.data.sources.base import Source
 from vacetune.data.split import Split
 from vacetune.data.types import Clip
 from vacetune.distributed.ranks import Ranks
@@ -22,7 +23,7 @@ from vacetune.runs.conditions import Conditions
 from vacetune.storage.files import digest
 from vacetune.storage.memo import Memo
 from vacetune.threads import cores, prefetch_map
-from vacetune.workflows.common.scanning import scan_dataset
+from vacetune.workflows.common.scanning import foreground_if_set, no_masks, scan_dataset
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Inputs:
             split = Split.recorded(clips, earlier.data.held_out)
         else:
             split = Split.of_source(clips, config.data)
-        return cls(config, clips, skipped, _dataset_of(config), split)
+        return cls(config, clips, skipped, dataset_of(config), split)
 
     @cached_property
     def plan(self) -> Plan:
@@ -81,6 +82,7 @@ class Inputs:
             lambda clip: digest_under(version, clip, Memo(self.config.cache.dir)), self.clips, workers
         )
         clips = {clip.id: digest([content, clip.caption]) for clip, content in zip(self.clips, contents, strict=True)}
+        keeps = self.config.task.keep_probability > 0 and any("fg_mask" in clip.layers for clip in self.split.training)
         counts = sorted({self.dataset.reference_count(clip) for clip in self.split.training})
         masked = [clip for clip in self.clips if "vace_mask" in clip.layers]
         return record.DataSummary(
@@ -92,7 +94,12 @@ class Inputs:
             greys_masked=bool(masked) and all("kept" in clip.layers for clip in masked),
             sizes=self._sizes(),
             rates=sorted({round(self.dataset.frames.rate(clip), 1) for clip in self.split.training if clip.frames > 1}),
-            conditions=Conditions.of_clips(self.split.training, self.config.control.layers, references=counts),
+            conditions=Conditions.of_clips(
+                self.split.training,
+                self.config.control.layers,
+                references=counts,
+                keeps_pixels=[False, *[True] * keeps],
+            ),
         )
 
     def _sizes(self) -> list[str]:
@@ -123,6 +130,11 @@ class Inputs:
             warn(f"{cause}, so nothing is held out: validation is scoring training clips.")
         for line in sibling_warnings(self.split) if validates else ():
             warn(line)
+        if self.config.task.keep_probability and not any("fg_mask" in clip.layers for clip in self.split.training):
+            warn(
+                "No clip has a foreground mask, so the run won't learn to fit a look around kept pixels. "
+                "Mark the robot and the objects with data.objects."
+            )
         self.dataset.source.rules.warn_of_photos(self.clips, self.config.frames.count or 1)
         if uncaptioned := sum(not clip.caption for clip in self.clips):
             warn(f"The caption is empty for {counted(uncaptioned, 'clip')}. `vacetune check` lists them.")
@@ -148,8 +160,8 @@ def open_footage(
     They need no target, and none is held out. `episodes` are names or patterns of those to open, or None for all.
     """
     config = config.replace(data=config.source_under(earlier.config if earlier else None).for_rendering())
-    config, clips, skipped = _scanned_and_settled(config, ranks, earlier, False, episodes)
-    return Inputs(config, clips, skipped, _dataset_of(config), Split(clips, []))
+    config, clips, skipped = _scanned_and_settled(config, ranks, earlier, False, episodes, no_masks)
+    return Inputs(config, clips, skipped, dataset_of(config), Split(clips, []))
 
 
 def _scanned_and_settled(
@@ -158,16 +170,17 @@ def _scanned_and_settled(
     earlier: record.RunRecord | None,
     needs_target: bool,
     episodes: Sequence[str] | None = None,
+    masks: Callable[[Source], frozenset[str]] = foreground_if_set,
 ) -> tuple[RunConfig, list[Clip], dict[str, list[str]]]:
     """Scans the data and prints its warnings. Returns the settled config, the clips and the skipped entries' faults."""
     stored = earlier.config if earlier else None
-    found = scan_dataset(config.source_under(stored), config, ranks, needs_target, episodes=episodes)
+    found = scan_dataset(config.source_under(stored), config, ranks, needs_target, episodes=episodes, masks=masks)
     for line in grouped(found.notices):
         warn(line)
     clips, skipped = found.usable()
     return config.replace(control=found.control).settled(clips, ranks.world_size, stored), clips, skipped
 
 
-def _dataset_of(config: RunConfig) -> PlateDataset:
+def dataset_of(config: RunConfig) -> PlateDataset:
     sections = config.data, config.control, config.frames, config.size, config.letterbox, config.augment
     return PlateDataset(*sections, config.cache.seed, config.task, config.cache.variants)

@@ -1,6 +1,6 @@
-"""Turns a source's settings into checked clips, by listing, decoding, estimating depth and tiling cameras."""
+"""Turns a source's settings into checked clips, by listing, decoding, deriving layers and tiling cameras."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from vacetune.config.schema import RunConfig
@@ -10,9 +10,10 @@ from vacetune.data.grid import as_grids
 from vacetune.data.scan import ScanResult, by_main_file, scan, usable_clips
 from vacetune.data.sources.base import Source
 from vacetune.data.split import episodes_matching
-from vacetune.data.types import DEPTH_LAYERS, Clip, Entry
+from vacetune.data.types import DEPTH_LAYERS, MASK_LAYERS, Clip, Entry
 from vacetune.distributed.ranks import Ranks
 from vacetune.errors import ControlMissing, Faults, UserError
+from vacetune.masks.objects import Objects
 from vacetune.notices import Notice, gathering, grouped, listed, notice
 from vacetune.storage.memo import Memo
 from vacetune.workflows.common.deriving import with_derived_layers
@@ -44,6 +45,15 @@ class Scan:
         return clips, skipped
 
 
+def foreground_if_set(source: Source) -> frozenset[str]:
+    """Returns the foreground mask, which training uses, if a setting gives the source one."""
+    return source.mask_layers & {"fg_mask"}
+
+
+def no_masks(source: Source) -> frozenset[str]:
+    return frozenset()
+
+
 def scan_dataset(
     source: Source,
     config: RunConfig,
@@ -52,12 +62,14 @@ def scan_dataset(
     refresh: bool = False,
     episodes: Sequence[str] | None = None,
     with_faults: bool = False,
+    masks: Callable[[Source], frozenset[str]] = foreground_if_set,
 ) -> Scan:
     """Lists and decodes a source's entries, divided among the ranks. Every rank must call it.
 
     `needs_target` says whether each clip must have a target video. `refresh` ignores what earlier scans cached.
     `episodes` are names or patterns of the only episodes to decode, or None for all. `with_faults` says that the
-    caller goes on with the good clips, whatever faults others have.
+    caller goes on with the good clips, whatever faults others have. `masks` gives the mask layers to read of
+    each member, beside those that the control needs.
     """
     source.require_control(config.control)
     try:
@@ -68,18 +80,34 @@ def scan_dataset(
         ) from None
     members, memo = source.members, Memo(config.cache.dir, refresh)
     entries, control, notices = ranks.run_on_first(lambda: _listing(members, config.control))
-    if episodes is not None:
-        entries = _of_episodes(entries, source, episodes)
+    chosen = entries if episodes is None else _of_episodes(entries, source, episodes)
     layers, results = control.layers | ({"target"} if needs_target else set()), {}
     for name, member in members.items():
-        found = _scanned(member, entries[name], layers, memo, ranks)
+        wanted, ids = layers | masks(member), {each.id for each in chosen[name]}
+        objects = Objects.read(member.objects) if member.objects and wanted & MASK_LAYERS else None
+        needed = ids | (objects.clip_ids if objects else set())
+        found = _scanned(member, [each for each in entries[name] if each.id in needed], wanted, memo, ranks)
+        if "seg" in control.layers:
+            _require_small_ids(member, found, objects)
         # Nothing is derived for a run that its faults are about to stop.
         if with_faults or member.on_error == "skip" or not any(result.faults for result in found):
-            found = with_derived_layers(found, member, layers, config, ranks)
-        found = as_grids(entries[name], found) if member.grid else found
+            found = with_derived_layers(found, ids, member, wanted, config, ranks)
+        elif faulty := [result for result in found if result.faults and result.entry not in ids]:
+            raise UserError("\n".join(faulty[0].faults))
+        found = [result for result in found if result.entry in ids]
+        found = as_grids(chosen[name], found) if member.grid else found
         results[name] = [_within(name, result) for result in found] if name else found
     notices += [each for found in results.values() for result in found for each in result.notices]
     return Scan(members, results, notices, control)
+
+
+def _require_small_ids(source: Source, results: Sequence[ScanResult], objects: Objects | None) -> None:
+    """Raises a UserError if the control would have to show an id above `data.max_seg_id`."""
+    own = (source.largest_id(clip) for result in results for clip in result.clips)
+    if (largest := len(objects.marks) if objects else max(own, default=0)) > source.max_seg_id:
+        raise UserError(
+            f"The masks hold id {largest}, above data.max_seg_id={source.max_seg_id}. Raise it before training."
+        )
 
 
 def _listing(members: Mapping[str, Source], asked: Control) -> tuple[dict[str, list[Entry]], Control, list[Notice]]:

@@ -1,0 +1,154 @@
+"""The way from marks, or from a dataset's own ids, to a clip's layers and to the page."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import yaml
+
+from tests.support.browser import opened
+from tests.support.cli import QUICK, inputs, plates, run_in, train, vacetune
+from tests.support.depth_model import depth_model
+from tests.support.lerobot import LEROBOT, TOP, WRIST, dataset, edit_json, png
+from tests.support.media import decode, encode
+from tests.support.objects import marked_footage, squares
+from tests.support.recordings import Recording, record
+from vacetune.masks.doubts import doubts_about
+
+IDS = "observation.images.parts"
+
+
+def masks(*words, status=0):
+    return run_in("out", "masks", *words, status=status).text
+
+
+def test_a_mark_serves_each_clip_of_its_camera_which_is_tracked_once_by_content_for_every_command(tracker):
+    words, truth = marked_footage()
+    masks(*words)
+    for name, (_, ids) in truth.items():
+        assert np.array_equal(decode(f"out/masks/{name}.mkv", "gray"), ids)
+    shutil.copytree("data", "moved")
+    found = plates(*words, "data.root=moved", "control=composite", depth_model())
+    assert np.array_equal(found.fg_mask > 0, truth["a"][1][:5] > 0)
+    assert np.array_equal(found.control[..., 1], truth["a"][1][:5] * 32)
+    assert "fg_mask" in inputs(*words, "control=edges").clips[1].layers and tracker.clips == 2
+    encode("data/b.mkv", squares(start=5)[0])
+    masks(*words, "episodes=[b]")
+    assert tracker.clips == 3 and np.array_equal(decode("out/masks/b.mkv", "gray"), squares(start=5)[1])
+    Path("objects.yaml").write_text(Path("objects.yaml").read_text().partition("\n")[2])
+    masks(*words)
+    assert tracker.clips == 5 and np.array_equal(decode("out/masks/a.mkv", "gray"), truth["a"][1] == 2)
+
+
+def test_a_run_on_tracked_masks_is_refused_other_marks(tracker):
+    words, _ = marked_footage()
+    train("run", *QUICK, *words, "control=seg", "validation.every=0")
+    assert "above data.max_seg_id=1" in train("no", *QUICK, *words, "control=seg", "data.max_seg_id=1", status=1).text
+    Path("objects.yaml").write_text(Path("objects.yaml").read_text().replace("frame: 0", "frame: 1"))
+    assert "data: 2 changed" in vacetune("train", "resume=run", "trainer.steps=3", status=1).text
+
+
+MARK = f"clip: episode_000000/{TOP}, frame: 0"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (f"arm: [{{{MARK}, box: [0, 0, 9, 9]}}]", f"no mark for the camera {WRIST}"),
+        (f"arm: [{{{MARK}, box: [0, 0, 97, 9]}}]", "has 97, 9 outside"),
+        (f"arm: {{{MARK}, points: [3, 70]}}", "has 3, 70 outside"),
+        (f"arm: [{{{MARK}7, points: [[3, 3]]}}]", "is on frame 7, and"),
+        ("arm: [{clip: episode_000000/top, frame: 0, points: [[3, 3]]}]", "which is no usable clip"),
+        (f"arm: [{{{MARK}, box: [9, 0, 0, 9]}}]", "from its top left corner"),
+        (f"arm: [{{{MARK}, not_points: [[1, 1]]}}]", "needs a `box` or `points`"),
+        (f"arm: [{{{MARK}, bbox: [0, 0, 9, 9]}}]", "mark 1 of arm is wrong. bbox"),
+        (f"foreground: [{{{MARK}, box: [0, 0, 9, 9]}}]", "Rename it"),
+        ("- arm", "must list the marks"),
+    ],
+)
+def test_a_wrong_mark_is_named_before_the_model_is_looked_for(text, cause):
+    dataset(cameras=(TOP, WRIST), lengths=(7,))
+    Path("objects.yaml").write_text(text)
+    assert cause in masks(*LEROBOT, "data.objects=objects.yaml", "data.mask_model=no/such", status=1)
+
+
+def test_an_object_that_is_never_found_vanishes_or_jumps_is_a_doubt_and_one_that_moves_is_none():
+    ids, names = squares()[1], {1: "arm", 2: "can", 3: "cup"}
+    assert [doubt.text for doubt in doubts_about(ids, names)] == ["cup is never found"]
+    ids[4:][ids[4:] == 2], ids[6:] = 0, np.roll(ids[6:], 30, axis=2) % 2
+    assert [doubt.text for doubt in doubts_about(ids, names)][1:] == ["can vanishes at frame 4", "arm jumps at frame 6"]
+
+
+def test_the_page_has_the_doubtful_clips_first(tracker):
+    words, truth = marked_footage(("a", "b", "c"))
+    video, ids = truth["c"]
+    video[5:][ids[5:] == 2] = 128
+    encode("data/c.mkv", video)
+    assert "c (can vanishes at frame 5)" in masks(*words)
+    text = Path("out/report.html").read_text()
+    assert text.index("<h3>c</h3>") < text.index("<h3>a</h3>") and 'data-clip="c" data-frame="5"' in text
+
+
+@pytest.mark.browser
+def test_a_person_draws_marks_before_any_file_exists_and_they_track(tracker):
+    words, truth = marked_footage(("a", "b <i> #1"), size=(128, 192))
+    assert "no masks yet" in masks(*words[:-1])
+    with opened("out/report.html") as page:
+
+        def at(x, y):
+            area = page.locator("#stage").bounding_box()
+            return area["x"] + (x + 0.5) / 192 * area["width"], area["y"] + (y + 0.5) / 128 * area["height"]
+
+        def drag(start, end):
+            page.mouse.move(*at(*start))
+            page.mouse.down()
+            page.mouse.move(*at(*end))
+            page.mouse.up()
+
+        page.fill("#name", "arm: left")
+        drag((55, 55), (16, 16))
+        page.mouse.click(*at(30, 30))
+        page.keyboard.down("Shift")
+        page.mouse.click(*at(100, 100))
+        page.keyboard.up("Shift")
+        page.click('img[data-clip="b <i> #1"][data-frame="8"]')
+        page.fill("#name", "can")
+        drag((120, 80), (151, 111))
+        page.mouse.click(*at(5, 5))
+        page.click("#undo")
+        assert page.locator("#stage rect").count() == 1 and page.evaluate("stage.firstChild.naturalWidth") == 192
+        Path("objects.yaml").write_text(page.input_value("#yaml"))
+    assert yaml.safe_load(Path("objects.yaml").read_text()) == {
+        "arm: left": [
+            {"clip": "a", "frame": 0, "box": [16, 16, 55, 55], "points": [[30, 30]], "not_points": [[100, 100]]}
+        ],
+        "can": [{"clip": "b <i> #1", "frame": 8, "box": [120, 80, 151, 111]}],
+    }
+    masks(*words)
+    assert np.array_equal(decode("out/masks/a.mkv", "gray"), truth["a"][1])
+    with opened("out/report.html") as page:
+        assert page.input_value("#yaml") == Path("objects.yaml").read_text()
+
+
+@pytest.mark.parametrize("kind", ["lossless", "black and white", "lossy ids", "images"])
+def test_a_lerobot_feature_gives_ids_by_time_and_is_no_camera(kind):
+    root, ids = record([Recording(8, [2, 3, 4, 6, 7])], "v2.1", features=(TOP, IDS)), squares(8)[1]
+    video, expected = root / f"videos/chunk-000/{IDS}/episode_000000.mp4", ids[[2, 3, 4, 6, 7]]
+    if kind == "images":
+        table = pq.read_table(path := root / "data/chunk-000/episode_000000.parquet")
+        pq.write_table(table.append_column(IDS, pa.array(map(png, expected))), path)
+        edit_json(root / "meta/info.json", lambda info: info["features"][IDS].update(dtype="image"))
+    elif kind == "lossless":
+        encode(video, np.stack([ids] * 3, axis=-1), "libx264rgb", "rgb24", 10, {"qp": "0"})
+    else:
+        encode(video, np.stack([(ids > 0) * np.uint8(255) if "white" in kind else ids * 60] * 3, -1), "libx264", fps=10)
+    words = [*LEROBOT, f"data.mask_features=[{IDS}]"]
+    if kind == "lossy ids":
+        assert "doesn't keep ids" in masks(*words, status=1)
+        return
+    found = plates(*words, "control=seg")
+    assert np.array_equal(found.control[..., 0], 32 * (expected > 0 if "white" in kind else expected))
+    assert np.array_equal(plates(*words).fg_mask > 0, expected > 0) and len(inputs(*words).clips) == 1

@@ -1,0 +1,67 @@
+"""Footage of squares whose true ids are known."""
+
+from pathlib import Path
+
+import numpy as np
+
+from tests.support.media import encode
+
+RED, BLUE = (230, 30, 30), (30, 60, 230)
+
+
+def squares(frames=9, size=(64, 96), start=0, pan=0):
+    """A red square that moves to the right over a mottled wall, and a blue one that stands. Returns frames and ids."""
+    scale, rng = size[0] // 16, np.random.default_rng(0)
+    wall = rng.integers(90, 170, (16, 2 * size[1] // scale, 1)).repeat(scale, 0).repeat(scale, 1).repeat(3, 2)
+    video = np.stack([wall[: size[0], pan * at : pan * at + size[1]] for at in range(frames)]).astype(np.uint8)
+    ids = np.zeros(video.shape[:3], np.uint8)
+    for at in range(frames):
+        left = 2 * scale + (start + at) * scale // 2
+        ids[at, 2 * scale : 7 * scale, left : left + 5 * scale] = 1
+    ids[:, 10 * scale : 14 * scale, 15 * scale : 19 * scale] = 2
+    video[ids == 1], video[ids == 2] = RED, BLUE
+    return video, ids
+
+
+def box_of(mask):
+    rows, columns = np.nonzero(mask)
+    return [int(each) for each in (columns.min(), rows.min(), columns.max(), rows.max())]
+
+
+def marked_footage(clips=("a", "b"), **options):
+    """Writes plain videos, and an objects file that marks the first. Returns the overrides, and each clip's squares."""
+    truth = {name: squares(start=2 * number, **options) for number, name in enumerate(clips)}
+    for name, (video, _) in truth.items():
+        encode(f"data/{name}.mkv", video)
+    first = truth[clips[0]][1][0]
+    lines = [
+        f"{name}: [{{clip: {clips[0]}, frame: 0, box: {box_of(first == id)}}}]"
+        for id, name in ((1, "Red arm"), (2, "can"))
+    ]
+    Path("objects.yaml").write_text("\n".join(lines))
+    return ["data=pairs", "data.root=data", "data.caption=Squares.", "data.objects=objects.yaml"], truth
+
+
+class ColourTracker:
+    """Stands in for SAM 2 where only the way to and from it is tested: an object is the colour in its box's middle."""
+
+    clips = 0
+
+    @classmethod
+    def at(cls, place, side, device):
+        return cls()
+
+    def digest(self, memo):
+        return "colours"
+
+    def remember(self, frame, marks):
+        return {id: frame[int(x.box[1] + x.box[3]) // 2, int(x.box[0] + x.box[2]) // 2] for id, x in marks}
+
+    def track(self, frames, own, others):
+        ColourTracker.clips += 1
+        colours = {id: colour for each in (*others, *own.values()) for id, colour in each.items()}
+        for frame in frames:
+            yield sum(id * (np.abs(frame - x.astype(int)).max(axis=2) < 30) for id, x in colours.items()).astype("u1")
+
+    def release(self):
+        pass
