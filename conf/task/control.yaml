@@ -8,3 +8,5 @@ weights:
   reference: 0.0  # only the reference and the caption
 given_frames: [1, 5]  # a continuation gets one of these counts, of those that are shorter than its window
 degrade_probability: 0.0  # that its given frames are spoiled, as generated frames are
+keep_probability: 0.0  # that a control or continuation window is also given its foreground's pixels
+tint_probability: 0.0  # that its background and reference are recoloured together

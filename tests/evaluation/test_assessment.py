@@ -27,6 +27,7 @@ def rows(losses, control=(1, 1), reference=(0.2, 0.2)):
         (rows([1, 0.5, 0.51]), "It helped: the loss on held-out clips fell by 49%", []),
         (rows([1, 1.005]), "barely changed", []),
         (rows([1, 1.1, 1.2]), "It did not help: the loss on held-out clips rose by 20%", ["optim.lr=0.5 is probably"]),
+        (rows([1, 1.9]) + [{"train/loss": 1 / n} for n in range(1, 40)], "did not help", ["too few.*more episodes"]),
         (rows([1, None]), "no longer finite", ["optim.lr"]),
         (rows([1, 0.4, 0.6]), "It helped", ["best at step 10.*best/.*fewer trainer.steps"]),
         (rows([1, 0.5], control=(0, 0.001)), "It helped", ["ignores its control.*vacetune check"]),

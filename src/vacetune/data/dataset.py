@@ -90,7 +90,9 @@ class PlateDataset:
             indices, real_frames = self.frames.choose_at(clip, variant % count / (count - 1))
         reference_frame = self.source_of(clip).stand_in_frame(clip, indices, generator(*key, "reference"))
         recipe = Recipe(clip, indices, real_frames, view, caption, reference_frame, tuple(effects))
-        return replace(recipe, task=self.tasks.draw(recipe.shape, real_frames, generator(*key, "task")))
+        task = self.tasks.draw(recipe.shape, real_frames, generator(*key, "task"))
+        task = self.tasks.restyled(task, clip.layers, recipe.shape.references, generator(*key, "restyle"))
+        return replace(recipe, task=task)
 
     def task_recipes(self, recipe: Recipe) -> dict[TaskName, Recipe]:
         """Returns a copy of a plain recipe for each trained task that suits it, seeded by the clip's id alone."""
@@ -108,8 +110,7 @@ class PlateDataset:
         effects = [(augmentation.identity(), values) for augmentation, values in recipe.effects]
         swap = recipe.swap and (recipe.swap[0], self.key(recipe.swap[1]))
         choices = recipe.indices, recipe.real_frames, asdict(recipe.view), recipe.reference_frame, effects, swap
-        task = [] if recipe.task.name == "control" else [asdict(recipe.task)]
-        return digest([self._identities[recipe.clip.source], recipe.clip.digest, choices, *task])
+        return digest([self._identities[recipe.clip.source], recipe.clip.digest, choices, *recipe.task.identity()])
 
     @cached_property
     def members(self) -> Mapping[str, Source]:
@@ -129,7 +130,7 @@ class PlateDataset:
         return recipe.task.apply(self._swapped(plates, *recipe.swap) if recipe.swap else plates)
 
     def stream(self, recipe: Recipe) -> Iterator[Layers]:
-        """Yields the recipe's frames one at a time, as `draw` returns them. The recipe's task is not applied."""
+        """Yields the recipe's frames one at a time, as `draw` returns them. Of its task, only a tint is applied."""
         if recipe.clip.tiles:
             for frames in zip(*map(self.stream, recipe.tiles()), strict=True):
                 yield {name: tiled([frame[name] for frame in frames], recipe.view.size) for name in frames[0]}
@@ -172,6 +173,8 @@ class PlateDataset:
             frame["fg_mask"] = np.zeros(size, np.uint8)
             for x0, y0, x1, y1 in box_pixels(frame["boxes"], size):
                 frame["fg_mask"][y0:y1, x0:x1] = 255
+        if recipe.task.tint:  # after the control is drawn, because a render's comes from the scene as it was recorded
+            frame["target"] = recipe.task.tint.apply(frame["target"], frame.get("fg_mask"))
         return {"control": control} | {
             name: frame[name] for name in ("target", "fg_mask", "vace_mask") if name in frame
         }
@@ -193,6 +196,7 @@ class PlateDataset:
         for augmentation, values in recipe.effects:
             placement = augmentation.on_placement(values, placement)
         for image, alpha in images:
+            image = recipe.task.tint.apply(image) if recipe.task.tint else image
             alpha = None if alpha is None else _augmented(recipe, "reference_alpha", alpha)
             yield self.letterbox.apply(_augmented(recipe, "reference", image), alpha, recipe.view.size, placement)
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -52,6 +52,12 @@ def _cycle(sizes: tuple[int, ...], seed: int, cycle: int) -> list[tuple[int, int
     return steps
 
 
+def _without_references(recipe: Recipe) -> Recipe:
+    """Returns the recipe for a step that drops its references. Its tint goes too, unless given frames still tell it."""
+    is_untold = recipe.task.tint and not recipe.task.given_frames
+    return replace(recipe, task=replace(recipe.task, tint=None)) if is_untold else recipe
+
+
 class Plan:
     """A schedule that gives the samples of every step.
 
@@ -80,10 +86,9 @@ class Plan:
 
     def samples_of(self, step: int) -> list[PlannedSample]:
         """Returns the step's global batch, one sample for each slot."""
-        no_references = any(each.drops_references(generator(self.seed, step, name)) for name, each in self._dropouts)
-        draws = []
+        no_references, draws = self._drops_references(step), []
         for slot, choice in enumerate(self._choices(step)):
-            recipe = self._recipe(*choice)
+            recipe = _without_references(self._recipe(*choice)) if no_references else self._recipe(*choice)
             no_caption = any(
                 each.drops_caption(generator(self.seed, step, slot, name)) for name, each in self._dropouts
             )
@@ -92,8 +97,15 @@ class Plan:
 
     def recipes(self, steps: range) -> list[Recipe]:
         """Returns each recipe that these steps use, once, in the order of first use."""
-        choices = dict.fromkeys(choice for step in steps for choice in self._choices(step))
-        return [self._recipe(*choice) for choice in choices]
+        tints = self.dataset.tasks.tint_probability > 0
+        uses = ((tints and self._drops_references(step), self._choices(step)) for step in steps)
+        choices = dict.fromkeys((no_references, choice) for no_references, own in uses for choice in own)
+        return [
+            _without_references(self._recipe(*x)) if no_references else self._recipe(*x) for no_references, x in choices
+        ]
+
+    def _drops_references(self, step: int) -> bool:
+        return any(each.drops_references(generator(self.seed, step, name)) for name, each in self._dropouts)
 
     def captions(self, steps: range) -> set[str]:
         """Returns every caption that the recipes of these steps may have.

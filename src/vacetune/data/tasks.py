@@ -1,13 +1,14 @@
 """VACE's tasks: which pixels of a window are given to the model, and what it sees in place of the rest."""
 
-from dataclasses import dataclass, replace
-from typing import Annotated, Literal, Self, get_args
+from dataclasses import asdict, dataclass, replace
+from typing import Annotated, Any, Literal, Self, get_args
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from vacetune.data.control import hide
 from vacetune.data.degradation import Degradation
+from vacetune.data.tint import Tint
 from vacetune.data.types import MID_GREY, Plates, Shape
 from vacetune.settings import Probability, Settings
 
@@ -24,13 +25,20 @@ class Task:
     given_frames: int = 0  # how many frames are given at the window's start
     boxes: tuple[Box, ...] = ()  # in the first and last frame: inpainting's hole, or all that outpainting is given
     degradation: Degradation | None = None  # of the given frames
+    keeps_foreground: bool = False  # whether the foreground's pixels are given too
+    tint: Tint | None = None  # of the background and the references
 
     def __str__(self) -> str:
         return self.name
 
     def has_mask(self, clip_has_one: bool) -> bool:
         """Returns whether this task's plates have an inpainting mask. Plain control has one only if its clip does."""
-        return clip_has_one if self.name == "control" else self.name != "reference"
+        return self.keeps_foreground or (clip_has_one if self.name == "control" else self.name != "reference")
+
+    def identity(self) -> list[dict[str, Any]]:
+        """Returns its part of a cache key. Plain control has none, and a field that came later counts only if set."""
+        fields = {key: value for key, value in asdict(self).items() if value or key not in ("keeps_foreground", "tint")}
+        return [] if self == Task() else [fields]
 
     def generated(self, frames: int, height: int, width: int, real_frames: int) -> np.ndarray:
         """Returns a T x H x W bool mask that is true where this task doesn't give the target.
@@ -49,7 +57,9 @@ class Task:
         return mask
 
     def apply(self, plates: Plates) -> Plates:
-        """Returns this task's plates, made from those of plain control."""
+        """Returns this task's plates, made from those of plain control. They are already tinted."""
+        if self.keeps_foreground and plates.fg_mask is not None:
+            plates = with_kept_pixels(plates, plates.fg_mask > 0)
         if self.name == "control":
             return plates
         if self.name == "reference":
@@ -61,6 +71,14 @@ class Task:
         frames, height, width, _ = plates.target.shape
         mask = self.generated(frames, height, width, plates.real_frames) * np.uint8(255)
         return replace(plates, control=hide(plates.target, mask), vace_mask=mask)
+
+
+def with_kept_pixels(plates: Plates, kept: np.ndarray) -> Plates:
+    """Returns the plates with the target's pixels in their control, and marked so, where T x H x W `kept` is true."""
+    assert plates.target is not None
+    mask = np.full(kept.shape, 255, np.uint8) if plates.vace_mask is None else plates.vace_mask
+    control = np.where(kept[..., None], plates.target, plates.control)
+    return replace(plates, control=control, vace_mask=mask * ~kept)
 
 
 def with_given_frames(plates: Plates, given: np.ndarray) -> Plates:
@@ -77,6 +95,8 @@ class TaskConfig(Settings):
     weights: dict[TaskName, NonNegativeFloat]
     given_frames: Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
     degrade_probability: Probability
+    keep_probability: Probability = 0
+    tint_probability: Probability = 0
 
     @model_validator(mode="after")
     def _has_a_task(self) -> Self:
@@ -107,6 +127,20 @@ class TaskConfig(Settings):
         if task.name == "continuation" and rng.random() < self.degrade_probability:
             return replace(task, degradation=Degradation.draw(rng))
         return task
+
+    def restyled(self, task: Task, layers: frozenset[str], references: int, rng: np.random.Generator) -> Task:
+        """Returns a task of control or continuation with its foreground given, and with a tint, each by its chance.
+
+        A tint needs a reference or given frames that tell its colours, or the model would learn to tint at random.
+        `layers` are those of the window's clip.
+        """
+        if task.name not in ("control", "continuation"):
+            return task
+        keeps, tints = rng.random(2) < (self.keep_probability, self.tint_probability)
+        # The pixels that a clip's own inpainting mask keeps would contradict a tint.
+        can_tint = (references or task.given_frames) and "vace_mask" not in layers
+        tint = Tint.draw(rng) if tints and can_tint else None
+        return replace(task, keeps_foreground=bool(keeps and "fg_mask" in layers), tint=tint)
 
     def instance(self, name: TaskName, real_frames: int, rng: np.random.Generator) -> Task:
         """Returns the task of that name with its random choices made, and with no degradation of its given frames."""

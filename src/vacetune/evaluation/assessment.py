@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from vacetune.evaluation.score_sets import Row, comparable_rows
@@ -9,6 +10,7 @@ from vacetune.evaluation.score_sets import Row, comparable_rows
 # Validation's noise is fixed, so these fractions of the loss are changes of the model and not of chance.
 _CLEAR_CHANGE = 0.02
 _CLEAR_RELAPSE = 0.05
+_FITTED = 0.7  # of the first training loss, which is noisy
 _NO_GAIN = 0.01  # of the loss: a swap that raises it less than this is all but ignored
 _LOST_GAIN = 0.25  # of the base model's gain
 
@@ -54,10 +56,21 @@ def assess(rows: Sequence[Row], config: Mapping[str, Any], scored_on: str, refer
             f"After its best at step {best_step}, {loss} rose again, from {best:.4g} to {last:.4g}. The run has "
             f"probably begun to overfit.{kept} Use fewer trainer.steps, a lower optim.lr, or more episodes."
         )
+    elif last > first * (1 + _CLEAR_CHANGE) and _has_fitted_its_clips(rows):
+        warnings.append(
+            "The run fits its training clips, and made the model worse on others. They are probably too few, or unlike "
+            "the held-out ones. Train on more episodes, or with fewer trainer.steps and a lower optim.lr."
+        )
     elif last > first * (1 + _CLEAR_CHANGE):
         warnings.append(f"The run made the model worse. {lower_rate}")
     warnings += _ignored_inputs(scored, references_differ, lower_rate if last > first else None)
     return Assessment(summary, warnings)
+
+
+def _has_fitted_its_clips(rows: Sequence[Row]) -> bool:
+    """Returns whether the training loss of the last quarter is far below that of the first steps."""
+    losses = [row["train/loss"] for row in rows if row.get("train/loss") is not None]
+    return len(losses) >= 20 and fmean(losses[-len(losses) // 4 :]) < _FITTED * fmean(losses[:5])
 
 
 def _ignored_inputs(scored: Sequence[Row], references_differ: bool, lower_rate: str | None) -> Iterator[str]:

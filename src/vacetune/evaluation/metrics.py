@@ -34,6 +34,7 @@ MEANINGS = {
     "edge_f1": "Edges within a pixel of the target's; 1 is all",
     "flicker": "Change between frames that the target doesn't have, in grey levels; lower is better",
     "depth_correlation": "Of the depth that a model estimates in the sample with the control's; 1 is best",
+    "reference_following": "The fraction of a change of the reference's colours that the sample shows; 1 is all",
     "seam": "In long clips: the change where a window begins, in grey levels; lower is better",
     "drift": "The dB that their last window has lost against their first; lower is better",
     "psnr_first_window": "dB of that first window, from the true first frame",

@@ -55,7 +55,7 @@ def usage(record: RunRecord) -> dict[str, Any]:
     return {
         "config": {
             "sampling": {key: config["sampling"][key] for key in _SAMPLING_KEYS},
-            "render": config["render"],
+            "render": {key: config["render"][key] for key in ("overlap", "anchor", "match_colour")},
             "task": config["task"],
             "model": {key: config["model"][key] for key in ("dtype", "wan_precision")},
             "data": {key: config["data"][key] for key in KEYS_OF_PREPROCESSING},

@@ -23,6 +23,7 @@ class Conditions(BaseModel):
     depth: list[str] = []  # `RECORDED`, or `ESTIMATED` and perhaps by which model
     window_frames: list[int] = []
     given_frames: list[int] = []  # how many a window starts with
+    keeps_pixels: list[bool] = []  # whether a window is given the foreground's pixels
 
     @classmethod
     def of_clips(cls, clips: Sequence[Clip], layers: frozenset[str], **others: Any) -> "Conditions":
@@ -107,6 +108,12 @@ _ASPECTS: Mapping[str, _Aspect] = {
         lambda new, trained: f"frames.count is {new[0]}, and the run was trained on windows of {trained[0]} frames."
     ),
     "given_frames": _Aspect(_of_given_frames),
+    "keeps_pixels": _Aspect(
+        lambda new, trained: (
+            "The run was not trained with kept pixels, so light and shadow may not fit them. "
+            "Train with task=restyle, on data that has masks."
+        )
+    ),
 }
 
 

@@ -12,6 +12,7 @@ from vacetune.evaluation.cases import ValidationCase, validation_cases
 from vacetune.evaluation.depth_score import depth_scores
 from vacetune.evaluation.long_clips import FROM_THE_TRUE_START, chain_scores, long_footage
 from vacetune.evaluation.metrics import Scores, intervals, means
+from vacetune.evaluation.reference_score import recoloured, samples_with_reference_scores
 from vacetune.evaluation.report import write_run_report
 from vacetune.rendering.footage import Footage
 from vacetune.storage.files import write_json
@@ -41,7 +42,8 @@ def evaluate(
         footage = long_footage(inputs.dataset, clips, config.render, long_clips)
         captions = [text for clip in clips for text in (clip.caption, *config.sampling.captions(clip.caption))]
         captions += [FROM_THE_TRUE_START.prompt_for(clip.caption, config.sampling.prompt) for clip in clips]
-        inference.pretrained.fill_cache([recipe for case in cases for recipe in case.recipes], captions)
+        changed = [recoloured(case.recipe) for case in cases if case.recipe.shape.references]
+        inference.pretrained.fill_cache([*(recipe for case in cases for recipe in case.recipes), *changed], captions)
         denoisers = inference.denoisers()
         before, after = (_scores(inference, denoisers, cases, stage, stage == stages[1]) for stage in stages)
         long_before, long_after = (_long_scores(inference, denoisers, footage, adapted) for adapted in (False, True))
@@ -68,7 +70,7 @@ def _scores(
     if estimator := depth_estimator(inference.inputs.config.data, inference.inputs.config, scorer.ranks):
         scorer = replace(scorer, more_scores=partial(depth_scores, scorer.dataset, estimator))
     losses = scorer.losses(denoiser_of(scorer.model, with_loras=False), cases, with_gains=True)
-    samples = scorer.samples(denoiser_of, [case.recipe for case in cases], samples_dir)
+    samples = samples_with_reference_scores(scorer, denoiser_of, [case.recipe for case in cases], samples_dir)
     return {id: losses[id] | samples[id] for id in losses}
 
 

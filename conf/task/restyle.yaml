@@ -1,0 +1,12 @@
+# @package _global_
+# For `vacetune render` in new looks, with the robot kept.
+defaults:
+  - episodes@task
+  - _self_
+
+task:
+  keep_probability: 0.5
+  tint_probability: 0.75  # users' data shows one scene, and a finetune would otherwise forget all others
+
+data:
+  reference_frame: random  # a look is a reference, so clips that have none must train with one
