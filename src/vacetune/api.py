@@ -28,8 +28,10 @@ from vacetune.depth.estimator import DepthEstimator
 from vacetune.distributed.devices import determinism, device_type
 from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
+from vacetune.masks.objects import FOREGROUND
 from vacetune.rendering.chain import Appearance, Renderer
 from vacetune.rendering.footage import Footage
+from vacetune.rendering.keeping import Kept
 from vacetune.rendering.looks import DEFAULT_LOOK
 from vacetune.rendering.pictures import as_first_frame, as_reference
 from vacetune.rendering.windows import resized
@@ -99,6 +101,7 @@ class Model:
         seed: int | None = None,
         first_frame: Picture | None = None,
         clip: str = "",
+        keep: np.ndarray | None = None,
     ) -> np.ndarray:
         """Returns a video of the layers' length and size, as T x H x W x 3 uint8.
 
@@ -111,10 +114,18 @@ class Model:
             seed: The seed of the noise. None takes `sampling.seed`.
             first_frame: An image from which the video starts.
             clip: The id of a clip. With it, the noise is the same that `vacetune render` uses for that clip.
+            keep: T x H x W, true where the pixels of the layer `rgb` stay as they are.
         """
-        source = self._arrays(layers)
+        source = self._arrays(layers, keep)
         (video,) = self._videos(
-            source, source.control_for(self.config.control), prompt, reference, seed, first_frame, clip
+            source,
+            source.control_for(self.config.control),
+            prompt,
+            reference,
+            seed,
+            first_frame,
+            clip,
+            keep is not None,
         )
         return video
 
@@ -126,11 +137,12 @@ class Model:
         seed: int | None = None,
         first_frame: Picture | None = None,
         clip: str = "",
+        keep: Mapping[str, np.ndarray] | None = None,
     ) -> dict[str, np.ndarray]:
         """Returns a video for each camera of a run on a grid, by name and at that camera's own size.
 
-        `cameras` has the layers of each of `Model.cameras`, in any order. The other arguments are as for `generate`. An
-        image that isn't tiled is given to each camera.
+        `cameras` has the layers of each of `Model.cameras`, in any order, and `keep` a mask for each.
+        The other arguments are as for `generate`. An image that isn't tiled is given to each camera.
         """
         if not self.config.data.grid:
             raise UserError("The run was not trained on a grid of cameras. Call `generate` for each camera.")
@@ -141,9 +153,11 @@ class Model:
             raise UserError(
                 f"The run was trained on {', '.join(grids[0])}, and was given {', '.join(map(str, cameras))}."
             )
-        arrays = {camera: self._arrays(cameras[camera]) for camera in order}
+        if keep is not None and not (isinstance(keep, Mapping) and set(keep) == set(order)):
+            raise UserError(f"keep needs a mask for each camera, by name: {', '.join(order)}.")
+        arrays = {camera: self._arrays(cameras[camera], keep[camera] if keep else None) for camera in order}
         control, *_ = [each.control_for(self.config.control) for each in arrays.values()]
-        videos = self._videos(CameraArrays.of(arrays), control, prompt, reference, seed, first_frame, clip)
+        videos = self._videos(CameraArrays.of(arrays), control, prompt, reference, seed, first_frame, clip, bool(keep))
         return dict(zip(order, videos, strict=True))
 
     @cached_property
@@ -157,10 +171,11 @@ class Model:
             return DepthEstimator.at(owner.depth_model, owner.depth_model_output, self._ranks.device_name)
         return None
 
-    def _arrays(self, layers: Mapping[str, Any]) -> Arrays:
-        """Checks one camera's layers, and estimates its depth as in training if the control needs that."""
+    def _arrays(self, layers: Mapping[str, Any], keep: np.ndarray | None) -> Arrays:
+        """Checks one camera's layers and mask, and estimates its depth as in training if the control needs that."""
         config = self.config
         source = Arrays.of(layers, config.data.max_seg_id, self._experts.primary.record.data.greys_masked)
+        source = source if keep is None else source.keeping(keep)
         lacks_depth = config.control.layers & DEPTH_LAYERS - source.videos.keys() and "depth" not in source.videos
         if lacks_depth and source.videos.keys() & {"target", "given"} == {"target"} and self._depth_estimator:
             frames = source.videos["target"]
@@ -179,6 +194,7 @@ class Model:
         seed: int | None,
         first_frame: Picture | None,
         clip: str,
+        keeps: bool,
     ) -> list[np.ndarray]:
         """Returns the video of each of the source's cameras. The other arguments are those of `generate`."""
         _require_plain_arguments(prompt, seed, clip)
@@ -192,9 +208,11 @@ class Model:
             [as_reference(*_pixels(each), footage.whole.first, footage.size, config.letterbox) for each in pictures],
             None if first_frame is None else as_first_frame(_pixels(first_frame)[0], footage.whole.first, footage.size),
             [output.region for output in footage.outputs],
+            (FOREGROUND,) * keeps,
         )
+        kept = Kept(dataset, footage.whole, appearance.keeps) if keeps else None
         # Arrays have no rate, and don't say where their depth came from.
-        shown = shown_conditions([footage], [len(pictures)], first_frame is not None)
+        shown = shown_conditions([footage], [len(pictures)], first_frame is not None, keeps)
         for line in differences(self._trained, shown.model_copy(update={"rates": [], "depth": []})):
             if line not in self._warnings:
                 self._warnings.add(line)
@@ -202,10 +220,14 @@ class Model:
         videos = [np.empty((footage.whole.frames, *output.clip.size, 3), np.uint8) for output in footage.outputs]
         with determinism(config.trainer.deterministic), explain_out_of_memory():
             self._renderer = self._renderer or self._loaded(footage.size, len(pictures))
-            windows = self._renderer.windows(footage.plates(), appearance)
+            plates = kept.given_to(footage.plates(), footage.spans, footage.size) if kept else footage.plates()
+            windows = self._renderer.windows(plates, appearance)
             for place, frame in enumerate(frame for window in windows for frame in window.frames):
                 for video, output in zip(videos, footage.outputs, strict=True):
                     video[place] = resized(frame[output.region], output.clip.size)
+        for camera, video in enumerate(videos):
+            for place, own in enumerate(kept.frames(camera) if kept else ()):
+                video[place] = own.pasted_over(video[place])
         return videos
 
     def _loaded(self, size: Size, references: int) -> Renderer:

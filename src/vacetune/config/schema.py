@@ -80,7 +80,7 @@ class RunConfig(Settings):
     checkpoint: Annotated[CheckpointConfig, Mark.OPERATIONAL]
     validation: Annotated[ValidationConfig, Mark.OPERATIONAL]
     sampling: Annotated[SamplingConfig, Mark.OPERATIONAL, Mark.DECIDES_VIDEOS]
-    render: Annotated[RenderConfig, Mark.OPERATIONAL, Mark.DECIDES_VIDEOS]
+    render: Annotated[RenderConfig, Mark.OPERATIONAL]
 
     @model_validator(mode="after")
     def _sections_fit_together(self) -> Self:

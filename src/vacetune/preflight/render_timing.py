@@ -22,6 +22,7 @@ from vacetune.rendering.frame_steps import DecodedWindow, anchoring
 from vacetune.rendering.video_sink import VideoSink
 from vacetune.wan.batch import Latents
 from vacetune.wan.sampling import Condition, generate
+from vacetune.wan.settings import SamplingConfig
 
 # Work that takes less than this is timed again, because a first call is slower.
 _QUICK_SECONDS = 2
@@ -70,7 +71,7 @@ def time_device(renderer: Renderer, shape: Shape) -> DeviceTimes:
     return DeviceTimes(max(0, sum(passes) - len(passes) * one_pass), one_pass, encoding, decoding)
 
 
-def time_host(video: Video, renderer: Renderer, destination: Destination, scratch: Path) -> HostCost:
+def time_host(video: Video, sampling: SamplingConfig, destination: Destination, scratch: Path) -> HostCost:
     """Returns the host's mean cost for one window, measured on the video's first windows.
 
     It reads them, and writes the source's own frames as if the model had made them.
@@ -83,8 +84,9 @@ def time_host(video: Video, renderer: Renderer, destination: Destination, scratc
     folder, started = RenderFolder(scratch), time.perf_counter()
     windows = list(footage.plates())
     read = time.perf_counter()
-    appearance = footage.appearance(video.look, renderer.sampling)
-    sink = VideoSink(Video(footage, video.look), appearance, destination, folder)
+    appearance = footage.appearance(video.look, sampling)
+    kept = video.kept and replace(video.kept, whole=video.kept.whole.cut(range(spans[-1].stop)))
+    sink = VideoSink(Video(footage, video.look, kept), appearance, destination, folder)
     for number, plates in enumerate(windows):
         frames = (plates.control if plates.target is None else plates.target)[: plates.real_frames]
         overlap = footage.settings.overlap_within(footage.window_length) * bool(number)

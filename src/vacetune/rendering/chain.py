@@ -37,6 +37,7 @@ class Appearance:
     references: Sequence[np.ndarray] = ()
     first_frame: np.ndarray | None = None
     cameras: Sequence[Region] = (np.s_[:, :],)  # each camera's part of the frame, which has its own anchor
+    keeps: tuple[str, ...] = ()  # names the source's pixels that its plates give the model, if any
 
 
 class Renderer:
@@ -95,7 +96,7 @@ class Renderer:
         anchors: list[ColourAnchor] = []
         for number, plain in enumerate(plates):
             overlap, real = self.settings.overlap_within(len(plain.control)), plain.real_frames
-            latents = Latents(**self._encoded(plain, given, number, controls), **references)
+            latents = Latents(**self._encoded(plain, given, [number, appearance.keeps], controls), **references)
             condition = Condition(latents, prompts, seed_for(*appearance.noise_key, number))
             frames, guides = self._generated(condition, on_pass)[:real], self._guides(plain)[:real]
             cameras, steps = appearance.cameras, []
@@ -107,6 +108,10 @@ class Renderer:
                 anchors = [ColourAnchor(frames[-1][camera], guides[-1][camera]) for camera in cameras]
             window = DecodedWindow(frames, plain, list(inherited), steps)
             given = window.last_frames(overlap) if overlap else None
+            if given is not None and appearance.keeps and plain.vace_mask is not None:
+                # As they will be written, with the source's own pixels, which the anchor must not recolour.
+                last = np.s_[real - len(given) : real]
+                given = np.where(plain.vace_mask[last, ..., None] == 0, plain.control[last], given)
             yield window
 
     def prompts(self, prompt: str) -> Prompts:
@@ -122,7 +127,7 @@ class Renderer:
         """
         return plates.target if self._control_is_from_target and plates.target is not None else plates.control
 
-    def _encoded(self, plain: Plates, given: np.ndarray | None, number: int, controls: TensorStore | None) -> Parts:
+    def _encoded(self, plain: Plates, given: np.ndarray | None, name: object, controls: TensorStore | None) -> Parts:
         """Returns the latents of window `number`: its control, its kept pixels and its inpainting mask.
 
         `given` holds the frames that the window must start with, as N x H x W x 3 uint8, or is None.
@@ -134,7 +139,7 @@ class Renderer:
             mask = np.full(kept.shape[:3], 255, np.uint8) if mask is None else mask.copy()
             kept[: len(given)], mask[: len(given)] = given, 0
         # Given frames are blanked in the control's latents, so only their count matters there.
-        key = digest([number, 0 if given is None else len(given)])
+        key = digest([name, 0 if given is None else len(given)])
         control = _stored_or_made(controls, key, partial(self.vae.encode_control, replace(plain, vace_mask=mask)))
         if mask is None:
             return control | self._blank(len(plain.control), Size(*plain.control.shape[1:3]))

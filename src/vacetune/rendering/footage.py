@@ -15,10 +15,12 @@ from vacetune.data.recipe import Recipe
 from vacetune.data.types import Clip, Plates, Shape, Size
 from vacetune.data.whole_clips import WholeClip
 from vacetune.rendering.chain import Appearance
+from vacetune.rendering.keeping import Kept
 from vacetune.rendering.looks import Look, Picture
 from vacetune.rendering.pictures import as_first_frame, as_reference
 from vacetune.rendering.settings import RenderConfig
 from vacetune.rendering.windows import generation_size, read_windows, window_spans
+from vacetune.storage.files import digest
 from vacetune.wan.settings import SamplingConfig
 
 
@@ -85,6 +87,7 @@ class Footage:
             [image for picture in look.references for image in self._references(picture)],
             None if look.first_frame is None else self._first_frame(look.first_frame),
             [output.region for output in self.outputs],
+            look.keep or (),
         )
 
     @cached_property
@@ -111,6 +114,14 @@ class Video(NamedTuple):
 
     footage: Footage
     look: Look
+    kept: Kept | None = None
+
+    @property
+    def source_digest(self) -> str:
+        """A digest of the footage that decides the video. That of a look with a background involves no control."""
+        if self.kept is None:
+            return self.footage.whole.digest
+        return digest([self.kept.whole.digest, not self.look.background and self.footage.whole.digest])
 
     @property
     def key(self) -> tuple[str, str]:

@@ -120,7 +120,8 @@ class LeRobotDatasets:
             found.append(NewEpisode(episode, selection.clips[name, selection.rendered[0]].caption))
         for look in looks:
             for name, episode in selection.episodes.items():
-                rows = wanted[look, name]
+                if not (rows := wanted[look, name]).keys() >= set(selection.rendered):
+                    continue
                 videos = {camera: self.staging.video_of(rows[camera]) for camera in selection.rendered}
                 found.append(NewEpisode(episode, rows[selection.rendered[0]].prompt, look, videos))
         return found

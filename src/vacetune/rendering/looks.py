@@ -27,13 +27,16 @@ _TAKEN_NAMES = ("manifest.jsonl", "render.json", "report.html")
 
 @dataclass(frozen=True)
 class Look:
-    """One appearance in which any clip can be rendered: a prompt, references, a first frame and a seed."""
+    """One appearance in which any clip can be rendered: a prompt, references, a first frame, and so on."""
 
     name: str
     prompt: str | None = None  # `{caption}` stands for the clip's own, which is also the default
     references: tuple[Picture, ...] = ()
     first_frame: Picture | None = None
     seed: int | None = None  # `sampling.seed` by default
+    # What stays of the source: objects by name or id, or `foreground`. None leaves that to `render.keep`.
+    keep: tuple[str, ...] | None = None
+    background: Path | None = None  # an image behind what is kept, in place of a model's video
 
     def prompt_for(self, caption: str, by_default: str | None) -> str:
         """Returns the prompt for a clip: the look's, or else `by_default`, or else the clip's `caption`.
@@ -99,6 +102,8 @@ class _Entry(BaseModel):
     reference: Annotated[list[str], BeforeValidator(as_list)] = []
     first_frame: str | None = None
     seed: Annotated[int | None, BeforeValidator(lambda text: text or None), Field(ge=0, lt=10**30)] = None
+    keep: Annotated[list[str], BeforeValidator(as_list)] = []
+    background: str | None = None
 
     @field_validator("name")
     @classmethod
@@ -117,6 +122,8 @@ _WRONG_VALUES = {
     "prompt": "has a prompt that YAML doesn't read as text. Put quotes around it.",
     "reference": "has {!r} in place of an image. Give a file's name, or `source`.",
     "first_frame": "has {!r} in place of an image. Give a file's name, or `source`.",
+    "background": "has {!r} in place of an image. Give a file's name.",
+    "keep": "keeps {!r}. Give `foreground`, or a list of the objects' names or ids.",
     "seed": "has the seed {}. It must be a whole number, 0 or more.",
 }
 
@@ -131,7 +138,16 @@ def _look(place: str, typed: Any, finder: PathFinder) -> Look:
         raise UserError("\n".join(f"{place} {_explained(each)}" for each in error.errors())) from None
     references = tuple(_picture(place, name, finder) for name in entry.reference)
     first_frame = _picture(place, entry.first_frame, finder) if entry.first_frame else None
-    return Look(entry.name, entry.prompt, references, first_frame, entry.seed)
+    background = _picture(place, entry.background, finder) if entry.background else None
+    if background == "source":
+        raise UserError(f"{place} has `background: source`, which would change nothing. Give an image.")
+    if background and (unused := [key for key in ("reference", "first_frame") if getattr(entry, key)]):
+        raise UserError(f"{place} has a `background`, so no model would see its `{unused[0]}`. Remove one of them.")
+    names = (part.strip() for each in entry.keep for part in each.split(","))
+    keep = (
+        tuple(name for name in names if name.lower() not in ("", "none")) if "keep" in entry.model_fields_set else None
+    )
+    return Look(entry.name, entry.prompt, references, first_frame, entry.seed, keep, background)
 
 
 def _explained(error: Any) -> str:

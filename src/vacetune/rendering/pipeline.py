@@ -75,7 +75,8 @@ class Pipeline:
         for video in videos:
             footage = video.footage
             appearance = footage.appearance(video.look, self.renderer.sampling)
-            with closing(self._plates(footage, spool)) as windows:
+            with closing(self._plates(footage, spool)) as plain:
+                windows = video.kept.given_to(plain, footage.spans, footage.size) if video.kept else plain
                 for plates in islice(windows, len(footage.spans) - 1):
                     yield _ReadWindow(video, appearance, plates)
                 (last,) = windows  # read to the end, where changed files are noticed, before the video can be finished

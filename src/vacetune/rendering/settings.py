@@ -1,17 +1,20 @@
 """The `render` section of the config."""
 
+from typing import Annotated
+
 from pydantic import NonNegativeInt
 
 from vacetune.errors import UserError
-from vacetune.settings import Settings
+from vacetune.settings import Mark, Names, Settings
 
 
 class RenderConfig(Settings):
-    """The settings for how each window of a long video continues from the one before."""
+    """The settings of a long video: how each window continues from the one before, and what is kept of the source."""
 
-    overlap: NonNegativeInt  # how many of a window's last frames the next one starts with
-    anchor: bool  # whether to apply `ColourAnchor`
-    match_colour: bool  # whether to apply `ColourMatch`
+    overlap: Annotated[NonNegativeInt, Mark.DECIDES_VIDEOS]  # the frames that a window takes from the last
+    anchor: Annotated[bool, Mark.DECIDES_VIDEOS]  # whether to apply `ColourAnchor`
+    match_colour: Annotated[bool, Mark.DECIDES_VIDEOS]  # whether to apply `ColourMatch`
+    keep: Names = None  # for each look that has no `keep` of its own, whose digest then covers it
 
     def overlap_within(self, length: int) -> int:
         """Returns the overlap for windows of `length` frames, which is 0 for windows of a single frame.

@@ -1,6 +1,9 @@
 """The last stage of the pipeline, which writes one video's files, its scores and its rows in the manifest."""
 
-from contextlib import ExitStack
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
+
+import numpy as np
 
 from vacetune.rendering.chain import Appearance
 from vacetune.rendering.destination import Destination
@@ -20,32 +23,49 @@ class VideoSink:
         outputs = video.footage.outputs
         self._scores = [Continuity() for _ in outputs]
         self._writers = [self._files.enter_context(destination.writer(video.look.name, each)) for each in outputs]
-        self._windows_left = len(video.footage.spans)
+        kept = [video.kept.frames(camera) for camera in range(len(outputs))] if video.kept else []
+        self._kept = [self._files.enter_context(closing(each)) for each in kept]
+        self._frames_left = video.footage.whole.frames
         self.rows: list[ManifestRow] = []  # one for each file, once the video is finished
 
     @property
     def is_finished(self) -> bool:
-        return not self._windows_left
+        return not self._frames_left
 
     def add(self, window: DecodedWindow, passes: int) -> None:
         """Finishes, scores and writes a window's frames. `passes` counts the denoiser's for this video so far."""
         frames = window.finished().frames
-        for output, scores, write in zip(self.video.footage.outputs, self._scores, self._writers, strict=True):
-            scores.add(own := frames[:, *output.region])
-            for frame in own:
-                write(resized(frame, output.clip.size))
-        self._windows_left -= 1
-        if self.is_finished:
-            self._files.close()
-            self._record(passes)
+        for camera, output in enumerate(self.video.footage.outputs):
+            self._scores[camera].add(own := frames[:, *output.region])
+            self._write(camera, (resized(frame, output.clip.size) for frame in own))
+        self._count(len(frames), passes)
+
+    def add_backgrounds(self, images: list[np.ndarray], frames: int) -> None:
+        """Writes that many frames in which each camera has its image, at its own size, behind what is kept."""
+        for camera, image in enumerate(images):
+            self._scores[camera].add(image[None, ::8, ::8])
+            self._write(camera, [image] * frames)
+        self._count(frames, 0)
 
     def discard(self) -> None:
         """Removes what has been written of the video, unless it is finished."""
         self._files.__exit__(GeneratorExit, GeneratorExit(), None)
 
+    def _write(self, camera: int, frames: Iterable[np.ndarray]) -> None:
+        for frame in frames:
+            self._writers[camera](next(self._kept[camera]).pasted_over(frame) if self._kept else frame)
+
+    def _count(self, frames: int, passes: int) -> None:
+        self._frames_left -= frames
+        if self.is_finished:
+            for kept in self._kept:
+                next(kept, None)  # at its end, a change of the source's files is noticed
+            self._files.close()
+            self._record(passes)
+
     def _record(self, passes: int) -> None:
         """Appends a manifest row for each of the video's files."""
-        footage, look = self.video
+        footage, look = self.video.footage, self.video.look
         for output, scores in zip(footage.outputs, self._scores, strict=True):
             row = ManifestRow(
                 clip=footage.whole.id,
@@ -54,7 +74,7 @@ class VideoSink:
                 prompt=self._appearance.prompt,
                 seed=int(self._appearance.noise_key[0]),
                 passes=passes,
-                source_digest=footage.whole.digest,
+                source_digest=self.video.source_digest,
                 seam=scores.seam,
                 motion=scores.motion,
                 drift=scores.drift,

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import cv2
 import numpy as np
@@ -13,6 +14,8 @@ from vacetune.data.fit import View
 from vacetune.data.recipe import Recipe
 from vacetune.data.types import Layers, Plates, Size
 from vacetune.data.whole_clips import WholeClip
+
+Item = TypeVar("Item")
 
 
 def window_spans(frames: int, length: int, overlap: int) -> list[range]:
@@ -68,12 +71,18 @@ def in_windows(frames: Iterable[Layers], spans: Sequence[range], length: int) ->
 
     A short window is padded to `length` with its last frame, as in training.
     """
+    for own in in_spans(frames, spans):
+        yield plates_of(own + own[-1:] * (length - len(own)), length, len(own))
+
+
+def in_spans(frames: Iterable[Item], spans: Sequence[range]) -> Iterator[list[Item]]:
+    """Yields the frames of each of the spans, which may overlap. The frames are read once, as they are needed."""
     frames, read = iter(frames), 0
-    recent: deque[Layers] = deque(maxlen=length)
+    recent: deque[Item] = deque(maxlen=max(map(len, spans)))
     for span in spans:
         recent.extend(itertools.islice(frames, span.stop - read))
-        read, own = span.stop, list(recent)[-len(span) :]
-        yield plates_of(own + own[-1:] * (length - len(own)), length, len(own))
+        read = span.stop
+        yield list(recent)[-len(span) :]
 
 
 def frames_of(dataset: PlateDataset, whole: WholeClip, size: Size) -> Iterator[Layers]:

@@ -19,7 +19,7 @@ from vacetune.preflight.rehearsal import CAPTION_TOKENS
 from vacetune.preflight.render_timing import DeviceTimes, HostCost, time_device, time_host
 from vacetune.preflight.report import Report
 from vacetune.preflight.timing import forward_flops, matrix_rate, shape_within
-from vacetune.rendering.footage import Footage
+from vacetune.rendering.footage import Footage, Video
 from vacetune.rendering.spool import MAX_SPOOL_BYTES, spool_bytes
 from vacetune.runs import environment
 from vacetune.threads import cores
@@ -58,7 +58,9 @@ def foretell(plan: RenderPlan, report: Report, output_dir: Path, start_up: float
     Test videos go to a temporary folder in `output_dir`. `start_up` is as for `preflight_render`. Every rank must call
     it.
     """
-    config, ranks, device, videos = plan.config, plan.ranks, plan.ranks.device, plan.videos
+    config, ranks, device = plan.config, plan.ranks, plan.ranks.device
+    if not (videos := [video for video in plan.videos if not video.look.background]):
+        return _foretell_pasting(plan, report, output_dir, start_up)
     report.windows = sum(len(video.footage.spans) for video in videos)
     set_determinism(config.trainer.deterministic)
     weights, downloads = random_weights(config, device)
@@ -79,23 +81,41 @@ def foretell(plan: RenderPlan, report: Report, output_dir: Path, start_up: float
         measured = max(ranks.gather(torch.cuda.max_memory_allocated(device))) / GB
         report.peak_memory_gb = max(measured, _text_encoder_bytes(weights, vae) / GB)
 
-    def on_the_host() -> HostCost:
-        output_dir.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=output_dir) as scratch:
-            return time_host(videos[0], renderer, plan.destination.within(Path(scratch)), Path(scratch))
-
-    host = ranks.run_on_first(on_the_host)
+    host = _host_cost(plan, videos[0], output_dir)
     report.seconds = {"a pass": times.one_pass, "encoding": times.encoding, "decoding": times.decoding}
     report.seconds |= {"reading a window": host.reading, "writing a window": host.writing}
     seconds = _seconds_of_videos(plan, denoiser, timed, times, host)
-    busiest = max(sum(seconds) / min(ranks.replicas, len(seconds)), *seconds)
-    report.hours_by_phase = {"start": (start_up + times.start) / 3600, "rendering": busiest / 3600}
+    downloaded = download_need({part: weights[part] for part in downloads})
+    return _add_up(plan, report, start_up + times.start, seconds, [downloaded, *_disk_needs(plan, host)])
+
+
+def _foretell_pasting(plan: RenderPlan, report: Report, output_dir: Path, start_up: float) -> None:
+    """Adds the cost of a job whose looks all have backgrounds, and which has no windows, to `report`."""
+    host = _host_cost(plan, plan.videos[0], output_dir)
+    report.windows, report.peak_memory_gb = 0, psutil.Process().memory_info().rss / GB
+    report.seconds = {"writing a window": host.writing}
+    scales = (len(x.footage.spans) * _source_pixels(x.footage) / _source_pixels(plan.footage[0]) for x in plan.videos)
+    _add_up(plan, report, start_up, [host.writing * scale for scale in scales], _disk_needs(plan, host))
+
+
+def _host_cost(plan: RenderPlan, video: Video, output_dir: Path) -> HostCost:
+    def measured() -> HostCost:
+        output_dir.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=output_dir) as scratch:
+            return time_host(video, plan.config.sampling, plan.destination.within(Path(scratch)), Path(scratch))
+
+    return plan.ranks.run_on_first(measured)
+
+
+def _add_up(plan: RenderPlan, report: Report, start: float, seconds: list[float], needs: list[DiskNeed]) -> None:
+    """Adds the hours and the disk to `report`, from the seconds of the job's start and of each video."""
+    busiest = max(sum(seconds) / min(plan.ranks.replicas, len(seconds)), *seconds)
+    report.hours_by_phase = {"start": start / 3600, "rendering": busiest / 3600}
     report.hours = sum(report.hours_by_phase.values())
-    report.gpu_hours = report.hours * ranks.world_size
-    needs = [download_need({part: weights[part] for part in downloads}), *_disk_needs(plan, host)]
+    report.gpu_hours = report.hours * plan.ranks.world_size
     report.disk_gb_by_use = {need.what: need.size / GB for need in needs}
     report.disk_gb = sum(report.disk_gb_by_use.values())
-    report.failures += ranks.run_on_first(lambda: list(shortfalls([need for need in needs if need.size])))
+    report.failures += plan.ranks.run_on_first(lambda: list(shortfalls([need for need in needs if need.size])))
 
 
 def _text_encoder_bytes(weights: Mapping[str, Weights], vae: VideoEncoder) -> float:
@@ -129,12 +149,13 @@ def _seconds_of_videos(
     A clip is read, and its control encoded, once for all its looks, so those costs are divided among them.
     """
     found, looks = [], len(plan.looks)
-    for footage, look in plan.videos:
+    for footage, look in ((video.footage, video.look) for video in plan.videos):
         shape = footage.shape_in(look)
         passes = plan.config.sampling.passes * forward_flops(denoiser, shape) / forward_flops(denoiser, timed)
         pixels = shape.frames * math.prod(shape.size) / (timed.frames * math.prod(timed.size))
-        encodings = 1 / looks + bool(plan.config.render.overlap)
+        encodings = 1 / looks + bool(plan.config.render.overlap or look.keep)
         on_the_device = passes * times.one_pass + pixels * (encodings * times.encoding + times.decoding)
+        on_the_device *= not look.background
         scale = _source_pixels(footage) / _source_pixels(plan.footage[0])
         reading, writing = scale * host.reading / looks, scale * host.writing
         # Beside a GPU the three threads overlap. On a CPU they take turns on the same cores.

@@ -25,10 +25,10 @@ def render(
     ranks = plan.ranks
     ranks.require_shared(order.out, "out")
     with locked(plan.folder.lock_file, "out", ranks), explain_out_of_memory():
-        pretrained = Pretrained.open(plan.inputs, ranks, output_dir)
-        if experts:
+        pretrained = Pretrained.open(plan.inputs, ranks, output_dir) if plan.needs_a_model else None
+        if experts and pretrained:
             experts.primary.warn_of_other_base_files(pretrained.digests)
-        ranks.run_on_first(lambda: record_settings(plan, pretrained.digests))
+        ranks.run_on_first(lambda: record_settings(plan, pretrained.digests if pretrained else {}))
         job = RenderJob(plan, pretrained)
         with deferred_stops():
             job.run()

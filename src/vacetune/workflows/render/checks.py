@@ -53,6 +53,8 @@ def require_suitable(
             notice(f"The published model was not trained on control={config.control.name}. It knows depth and gray.")
         return
     references = (each.shape_in(look).references for each in footage for look in looks)
-    shown = shown_conditions(footage, references, any(look.first_frame for look in looks))
+    shown = shown_conditions(
+        footage, references, any(look.first_frame for look in looks), any(look.keep for look in looks)
+    )
     for line in differences(trained_conditions(record), shown):
         notice(line)

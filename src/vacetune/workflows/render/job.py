@@ -3,15 +3,19 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from vacetune.console import counted, progress, say
+from vacetune.console import counted, progress, say, with_progress
+from vacetune.distributed.launcher import ranks_on_host
 from vacetune.distributed.sharing import WorkQueue
 from vacetune.notices import listed
 from vacetune.rendering.chain import Renderer
 from vacetune.rendering.folder import ManifestRow, RenderFolder
 from vacetune.rendering.footage import Video
 from vacetune.rendering.page import write_page
+from vacetune.rendering.pasting import paste_video
 from vacetune.rendering.pipeline import WINDOWS_AHEAD, Pipeline
+from vacetune.threads import cores, prefetch_map
 from vacetune.wan.model.memory import tokens_of
 from vacetune.workflows.common.denoisers import Denoisers
 from vacetune.workflows.common.inference import renderer_of
@@ -25,7 +29,7 @@ class RenderJob:
     """One rank's part in one invocation of a render, in a folder that the job has locked."""
 
     plan: RenderPlan
-    pretrained: Pretrained
+    pretrained: Pretrained | None  # None if no look needs a model
 
     @property
     def folder(self) -> RenderFolder:
@@ -33,13 +37,25 @@ class RenderJob:
 
     def run(self) -> None:
         """Renders the videos that the folder lacks. Every rank must call it."""
-        ranks, videos, sampling = self.plan.ranks, self.plan.videos, self.plan.config.sampling
+        ranks, videos = self.plan.ranks, self.plan.videos
         finished = ranks.run_on_first(lambda: self._finished(videos))
         left = [video for video in videos if video.key not in finished]
         if len(left) < len(videos):
             say(f"{len(videos) - len(left)} of {counted(len(videos), 'video')} are already done.")
-        if not left:
-            return
+        if pasted := [video for video in left if video.look.background]:
+            self._paste(pasted)
+        if generated := [video for video in left if not video.look.background]:
+            self._generate(generated)
+
+    def _paste(self, videos: Sequence[Video]) -> None:
+        plan, own = self.plan, self.plan.ranks.shard(videos)
+        say(f"Pasting {counted(len(videos), 'video')}, with no model")
+        paste = partial(paste_video, sampling=plan.config.sampling, destination=plan.destination, folder=self.folder)
+        workers = max(1, cores() // ranks_on_host())
+        plan.ranks.run_on_all(lambda: list(with_progress("Pasting", prefetch_map(paste, own, workers), len(own))))
+
+    def _generate(self, left: Sequence[Video]) -> None:
+        ranks, sampling = self.plan.ranks, self.plan.config.sampling
         sizes = listed(sorted({str(video.footage.size) for video in left}))
         say(
             f"Rendering {counted(len(left), 'video')}: {counted(_windows(left), 'window')} at {sizes}, "
@@ -69,6 +85,7 @@ class RenderJob:
     def _renderer(self, videos: Sequence[Video]) -> Renderer:
         """Returns a renderer laid out for those videos, and encodes their prompts. Every rank must call it."""
         config, pretrained = self.plan.config, self.pretrained
+        assert pretrained
         tokens = max(tokens_of(video.footage.shape_in(video.look)) for video in videos)
         denoisers = Denoisers.fitted(
             config, self.plan.experts, pretrained.folder, pretrained.vae, self.plan.ranks, tokens

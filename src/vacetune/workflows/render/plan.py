@@ -5,6 +5,7 @@ from pathlib import Path
 
 from vacetune.config.schema import RunConfig
 from vacetune.console import warn
+from vacetune.data.control import Gray
 from vacetune.data.lerobot.assembly import camera_formats
 from vacetune.data.lerobot.features import chosen_cameras
 from vacetune.data.lerobot.selection import Selection
@@ -25,6 +26,7 @@ from vacetune.workflows.common.inference import keeping_the_control, require_usa
 from vacetune.workflows.common.inputs import Inputs, open_footage
 from vacetune.workflows.common.trained_run import TrainedExperts
 from vacetune.workflows.render.checks import require_a_place, require_suitable
+from vacetune.workflows.render.keeping import videos_of, with_keep_settled
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class RenderPlan:
     experts: TrainedExperts | None  # None for the model as it was published
     looks: list[Look]
     footage: list[Footage]
+    videos: list[Video]  # every clip in every look
     folder: RenderFolder
     destination: Destination
 
@@ -61,9 +64,16 @@ class RenderPlan:
         if order.as_lerobot and not isinstance(config.data, LeRobot):
             raise UserError("format=lerobot copies the actions of one LeRobot dataset. Add data=lerobot data.root=DIR.")
         require_a_place(folder, config.data)
-        earlier, ranks = require_usable(config, experts, order.names_data), join_ranks(config)
+        looks = with_keep_settled(looks, config)
+        generated = [look for look in looks if not look.background]
+        earlier = require_usable(config, experts, order.names_data)
+        if not (generated or config.data.objects):
+            config = config.replace(trainer=config.trainer.replace(device="cpu"))  # no model runs at all
+        ranks = join_ranks(config)
         stored = ranks.run_on_first(folder.read_record)
-        if stored and not config.frames.count:
+        if not generated:
+            config = config.replace(control=Gray())  # which any footage has
+        if stored and stored.config and not config.frames.count:
             # It would otherwise follow from the chosen clips, and so change as the job grows.
             config = config.replace(frames=config.frames.replace(count=stored.config["frames"]["count"]))
         if experts:
@@ -74,19 +84,20 @@ class RenderPlan:
         with gathering() as notices:
             destination, clips = ranks.run_on_first(lambda: _destination_and_clips(inputs, order, in_h264))
             footage = [Footage(inputs.dataset, whole, config.render) for whole in clips]
-            require_suitable(inputs.config, experts.primary.record if experts else None, footage, looks)
+            if generated:
+                require_suitable(inputs.config, experts.primary.record if experts else None, footage, generated)
         for line in grouped(notices):
             warn(line)
-        return cls(order, inputs, ranks, experts, looks, footage, folder, destination)
+        videos = videos_of(footage, looks, inputs.config, ranks)
+        return cls(order, inputs, ranks, experts, looks, footage, videos, folder, destination)
 
     @property
     def config(self) -> RunConfig:
         return self.inputs.config
 
     @property
-    def videos(self) -> list[Video]:
-        """Every clip in every look. A clip's looks are adjacent, so that they reuse its plates and control latents."""
-        return [Video(each, look) for each in self.footage for look in self.looks]
+    def needs_a_model(self) -> bool:
+        return any(not look.background for look in self.looks)
 
 
 def _with_trained_order(config: RunConfig, record: RunRecord) -> RunConfig:

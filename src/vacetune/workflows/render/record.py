@@ -20,7 +20,13 @@ def record_settings(plan: RenderPlan, weights: Mapping[str, str]) -> None:
     """
     config, folder, record = plan.config, plan.folder, _record(plan, weights)
     stored = folder.read_record() or record
-    lines = differences_at(config.marked_keys(Mark.DECIDES_VIDEOS), stored.config, record.config)
+    # A job of backgrounds alone has no model, so it neither records nor contradicts one.
+    of_the_model = {"config", "adapter", "weights", "plugins"}
+    if not (stored.config and record.config):
+        known = (stored if stored.config else record).model_dump(include=of_the_model)
+        stored, record = stored.model_copy(update=known), record.model_copy(update=known)
+    keys = config.marked_keys(Mark.DECIDES_VIDEOS) if record.config else []
+    lines = differences_at(keys, stored.config, record.config)
     before, now = (
         each.model_dump(exclude={"config", "looks", "sources", "began_in_h264"}) for each in (stored, record)
     )
@@ -32,7 +38,7 @@ def record_settings(plan: RenderPlan, weights: Mapping[str, str]) -> None:
         if key.rpartition(".")[2] in stored.sources[name] and line not in lines
     ]
     lines += [
-        f"the look {name}: its prompt, seed or images differ"
+        f"the look {name}: its prompt, seed, images or what it keeps differ"
         for name, digest in record.looks.items()
         if stored.looks.get(name, digest) != digest
     ]
@@ -50,7 +56,7 @@ def _record(plan: RenderPlan, weights: Mapping[str, str]) -> RenderRecord:
     config = plan.config
     adapters = [plan.experts and plan.experts.weights_for(expert) for expert in config.model.experts]
     return RenderRecord(
-        config=_deciding_settings(config),
+        config=_deciding_settings(config) if plan.needs_a_model else {},
         adapter=[tensors_digest(adapter.tensors)[:16] if adapter else None for adapter in adapters],
         weights={part: digest[:16] for part, digest in weights.items()},
         plugins=config.plugins(),

@@ -11,7 +11,7 @@ from vacetune.distributed.ranks import Ranks
 from vacetune.errors import UserError
 from vacetune.notices import gathering, listed
 from vacetune.rendering.folder import ManifestRow
-from vacetune.workflows.common.scanning import scan_dataset
+from vacetune.workflows.common.scanning import no_masks, scan_dataset
 from vacetune.workflows.render.plan import RenderPlan
 
 
@@ -23,7 +23,9 @@ def rows_to_keep(plan: RenderPlan) -> list[ManifestRow]:
     folder, footage = plan.folder, {each.whole.id: each.whole for each in plan.footage}
     folder.remove_unfinished()
     rows = plan.destination.intact(folder.rows())
-    stale = [row for row in rows if row.clip in footage and row.source_digest != footage[row.clip].digest]
+    # A look that the job lacks may keep something, which leaves its digest unknown.
+    digests = {video.key: video.source_digest for video in plan.videos}
+    stale = [row for row in rows if digests.get((row.clip, row.look)) not in (None, row.source_digest)]
     as_first_read = _as_first_read(plan) if any(row.read_by_earlier_rules for row in stale) else {}
     renewed, misread, deleted, changed = {}, [], [], []
     for row in stale:
@@ -40,6 +42,8 @@ def rows_to_keep(plan: RenderPlan) -> list[ManifestRow]:
             f"{folder.path} holds videos that were made from other footage or captions: "
             f"{listed(sorted({row.clip for row in changed}))}. To have them made again, delete "
             f"{listed(sorted({row.path for row in changed}))}. Or choose another `out`."
+            + " Other masks count as other footage."
+            * any(video.kept for video in plan.videos)
         )
     if misread:
         warn(
@@ -59,7 +63,9 @@ def _as_first_read(plan: RenderPlan) -> dict[str, WholeClip]:
     rules = min(2, record.config["data"].get("reading_rules") or 2) if record and not record.is_of_a_file else 2
     source = plan.config.data.under_rules(rules)
     with gathering():
-        results = scan_dataset(source, plan.config, Ranks(), needs_target=False, with_faults=True).results
+        results = scan_dataset(
+            source, plan.config, Ranks(), needs_target=False, with_faults=True, masks=no_masks
+        ).results
         return {whole.id: whole for whole in whole_clips([clip for each in results for clip in each.clips])}
 
 
