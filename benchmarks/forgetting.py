@@ -47,7 +47,7 @@ def change_that_appears(run: Path) -> float:
     return float(np.mean(fractions))
 
 
-def measure(folder: Path, seeds: list[int], tasks: list[str]) -> None:
+def measure(folder: Path, seeds: list[int], tasks: list[str], overrides: list[str]) -> None:
     if not (folder / "data").exists():
         write_episodes(folder / "data")
     words = ["data=bundles", f"data.root={folder}/data", f"cache.dir={folder}/cache", "logger=none"]
@@ -56,7 +56,7 @@ def measure(folder: Path, seeds: list[int], tasks: list[str]) -> None:
     for task, seed in ((task, seed) for seed in seeds for task in tasks):
         run = folder / f"{task}-{seed}"
         with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
-            result = train(load_config(*words, f"task={task}", f"seed={seed}", f"cache.seed={seed}"), run)
+            result = train(load_config(*words, f"task={task}", f"seed={seed}", f"cache.seed={seed}", *overrides), run)
             found[task].append((change_that_appears(run), result.val_loss))
     rows = [
         [task, *(", ".join(f"{x:.3f}" for x in each) for each in zip(*own, strict=True))] for task, own in found.items()
@@ -68,7 +68,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--tasks", nargs="+", default=TASKS)
+    parser.add_argument("--set", nargs="+", default=[], help="more overrides for each run")
     parser.add_argument("--folder", type=Path, help="keeps the data and the runs, for another go")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        measure(options.folder or Path(scratch), options.seeds, options.tasks)
+        measure(options.folder or Path(scratch), options.seeds, options.tasks, options.set)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_GAIN, _OFFSET = 0.4, 30  # the most by which a channel is scaled and shifted
+_GAIN, _OFFSET = 0.4, 70  # the most by which a channel is scaled and shifted
 _Colour = tuple[float, ...]
 
 
