@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from vacetune.data.sources.scene_files import Scene, read_scene
     from vacetune.data.types import Clip, Entry, Plates, Size
     from vacetune.errors import UserError
+    from vacetune.verification.verdicts import Verification
+    from vacetune.verification.verifier import verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,11 +28,13 @@ __all__ = [
     "Size",
     "Source",
     "UserError",
+    "Verification",
     "capture_features",
     "collate_captures",
     "load",
     "read_capture",
     "read_scene",
+    "verify",
 ]
 _NAMES_BY_MODULE = {
     "api": ("Model", "load"),
@@ -41,6 +45,8 @@ _NAMES_BY_MODULE = {
     "data.sources.scene_files": ("Scene", "read_scene"),
     "data.types": ("Clip", "Entry", "Plates", "Size"),
     "errors": ("UserError",),
+    "verification.verdicts": ("Verification",),
+    "verification.verifier": ("verify",),
 }
 
 
