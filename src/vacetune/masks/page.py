@@ -44,7 +44,7 @@ def write_page(folder: Path, dataset: PlateDataset, clips: Sequence[MaskedClip],
     (folder / "_frames").mkdir(parents=True)
 
     def section(number: int) -> dict[str, Any]:
-        each, marked = shown[number], [mark["frame"] for mark in marks if mark["clip"] == shown[number].clip.id]
+        each, marked = shown[number], [int(mark["frame"]) for mark in marks if mark["clip"] == shown[number].clip.id]
         evenly = np.linspace(0, each.clip.frames - 1, FRAMES_OF_A_CLIP).round().astype(int).tolist()
         indices = sorted({*evenly, *marked, *(doubt.frame for doubt in each.doubts)})
         paths = [f"_frames/{number}-{index}.jpg" for index in indices]

@@ -54,7 +54,7 @@ class OtherFiles:
         }
         own = [_pattern(text) for text in (source.info.data_path, source.info.video_path) if text]
         tops = {"data", "videos", "images", *(PurePosixPath(each.pattern).parts[0] for each in own)}
-        common, by_episode, numbered = [], defaultdict(list), []
+        common, by_episode, numbered = list[str](), defaultdict(list), list[str]()
         for path in _files_under(source.root):
             name = path.relative_to(source.root).as_posix()
             is_a_table_of_episodes = source.is_v3 and name.startswith("meta/episodes/") and path.suffix == ".parquet"

@@ -1,6 +1,7 @@
 """Writes the data files of a new dataset, and measures their numeric columns."""
 
 import io
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
@@ -35,7 +36,7 @@ def write_rows(layout: Layout, folder: Path) -> dict[str, ColumnSummary]:
     # lerobot reads the files in the order of their names, so only neighbours may share one.
     runs = groupby(range(len(episodes)), lambda number: (episodes[number].look, originals[number]))
     paths = [layout.place(number, "", run) for run, (_, numbers) in enumerate(runs) for number in numbers]
-    width = sum(min(_WIDEST_COLUMN, np.prod([x or 1 for x in each.shape or ()])) for each in _tabular(layout)) or 1
+    width = sum(min(_WIDEST_COLUMN, math.prod(x or 1 for x in each.shape or ())) for each in _tabular(layout)) or 1
     summaries: dict[str, ColumnSummary] = defaultdict(
         lambda: ColumnSummary(_SAMPLED_VALUES / width / layout.starts[-1])
     )

@@ -122,7 +122,7 @@ def _checksum(frame: av.VideoFrame) -> int:
     checksum = 0
     for plane in frame.planes[: 1 if frame.format.has_palette else None]:
         rows = np.frombuffer(plane, np.uint8).reshape(plane.height, -1)  # type: ignore[call-overload]
-        checksum = zlib.crc32(np.ascontiguousarray(rows[:, : plane.width * pixel_bytes]), checksum)
+        checksum = zlib.crc32(np.ascontiguousarray(rows[:, : plane.width * pixel_bytes]).data, checksum)
     return checksum
 
 

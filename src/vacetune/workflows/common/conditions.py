@@ -32,7 +32,7 @@ def _listed_conditions(record: RunRecord) -> Conditions:
     """Returns what the settings of a run that recorded no conditions say, and a listing of its data, if present."""
     if record.is_of_a_file:
         return Conditions()
-    data, views, references, depth = record.config["data"], [], [], set()
+    data, views, references, depth = record.config["data"], list[list[str]](), [], set()
     cameras = data.get("cameras") or []
     with suppress(UserError, OSError), gathering():
         source = RunConfig.from_tree(record.config).data
