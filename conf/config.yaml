@@ -122,6 +122,10 @@ render:
   anchor: true  # hold whatever doesn't move at the colours that it had in the first window
   match_colour: false  # match each window's overall colours to the frames that it was given
   keep: null  # what a look keeps of the source unless it says otherwise: foreground, or objects by name or id
+  verify: null  # warn, reject or skip; null is reject with merge=true, and otherwise warn
+  retries: 2  # how often a rejected video is tried again with new noise
+  limits:  # the score above which each check fails; null is its default
+    {frozen: null, late: null, early: null, other_motion: null, flicker: null, added: null, noise: null, object: null, unchanged: null}
 
 # What single commands work on.
 resume: null

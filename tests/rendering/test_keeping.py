@@ -92,7 +92,9 @@ def test_backgrounds_give_a_dataset_with_no_model_and_no_run(monkeypatch):
     pasted = "- {name: wall, keep: foreground, background: wall.png}"
     with monkeypatch.context() as patch:
         patch.setattr(Pretrained, "open", None)
-        assert "Warning" not in cli.vacetune("render", *words, looks(pasted), "model=vace_14b", "model.dtype=float32").text
+        assert (
+            "Warning" not in cli.vacetune("render", *words, looks(pasted), "model=vace_14b", "model.dtype=float32").text
+        )
     (source, ids), found = truth[1, WRIST], pictures_of("out/merged", 3, WRIST)
     assert np.array_equal(found[ids > 0], source[ids > 0]) and {row["passes"] for row in manifest()} == {0}
     assert (found == wall[:, 32:128])[~grown(ids > 0, 2)].all()

@@ -1,8 +1,6 @@
 import json
-import re
 import tracemalloc
 from pathlib import Path
-from urllib.parse import unquote
 
 import av
 import numpy as np
@@ -14,8 +12,6 @@ from tests.support.cli import QUICK, run_in, train, vacetune
 from tests.support.episodes import episode, looks, manifest, render, videos
 from tests.support.media import decode, encode, flat, noise
 from tests.support.processes import launch
-from vacetune.rendering import page
-from vacetune.rendering.folder import ManifestRow, RenderFolder
 from vacetune.wan.encoders.video import VideoEncoder
 from vacetune.workflows import sample
 from vacetune.workflows.common import denoisers
@@ -211,30 +207,6 @@ def test_bundles_made_without_rgb_render(continuing):
     assert not list(Path("data").rglob("target*")) and not list(Path("data").rglob("ref_plate*"))
     render(continuing)
     assert len(decode("out/default/depth.mp4")) == 14
-
-
-def test_the_page_shows_the_worst_first_with_files_that_exist_and_text_as_text(continuing):
-    episode("a <b> #1", 9)
-    episode("ep1", 9, 1)
-    render(continuing, looks("- name: x\n  prompt: '<script>alert(1)</script>'\n"))
-    text = Path("out/report.html").read_text()
-    assert "<script>alert" not in text and "<b>" not in text
-    sources = re.findall(r'<video src="([^"]+)"', text)
-    assert len(sources) == 6 and all(len(decode(Path("out", unquote(each)))) == 9 for each in sources)
-    worst = max(RenderFolder(Path("out")).rows(), key=lambda row: row.badness)
-    assert unquote(sources[2]) == worst.path
-
-
-def test_the_page_stays_small_at_thousands_of_videos():
-    scores = {"seam": [None, *[3.0] * 200], "motion": [1.0] * 201, "frames": 9, "seed": 0, "bytes": 1, "passes": 1}
-    scores |= {"prompt": "A robot. " * 200, "source_digest": "", "path": "a.mp4"}
-    rows = [
-        ManifestRow(clip=f"ep{clip}", look=f"look{look}", drift=[clip / 100] * 201, **scores)
-        for clip in range(500)
-        for look in range(8)
-    ]
-    text = page.write_page(RenderFolder(Path("out")), rows, {}).read_text()
-    assert len(text) < 250_000 and re.findall("<h3>(.*)</h3>", text)[:2] == ["ep499", "ep498"]
 
 
 def test_sample_keeps_the_videos_that_it_finished(finished, monkeypatch):

@@ -58,7 +58,7 @@ def test_a_dataset_that_was_begun_in_h264_ends_in_it_and_is_merged_in_the_codec_
     render("run", *DATASET, out="killed/dataset")
     assert formats("killed/dataset") == {("h264", "yuv420p", 10)}
     assert info_of("killed/dataset/own")["features"][TOP]["info"]["video.codec"] == "h264"
-    assert "Rendering" not in render("run", *DATASET, "merge=true", out="killed/dataset")
+    assert "Rendering" not in render("run", *DATASET, "merge=true", "render.verify=warn", out="killed/dataset")
     assert formats("killed/dataset/merged") == formats("robot") == {("av1", "yuv420p", 10)}
     assert distance(pictures_of("killed/dataset/merged", 8, TOP), pictures_of("finished/dataset/own", 2, TOP)) < 2
 

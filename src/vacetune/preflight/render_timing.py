@@ -20,6 +20,7 @@ from vacetune.rendering.folder import RenderFolder
 from vacetune.rendering.footage import Video
 from vacetune.rendering.frame_steps import DecodedWindow, anchoring
 from vacetune.rendering.video_sink import VideoSink
+from vacetune.verification.verdicts import limits_with
 from vacetune.wan.batch import Latents
 from vacetune.wan.sampling import Condition, generate
 from vacetune.wan.settings import SamplingConfig
@@ -85,8 +86,11 @@ def time_host(video: Video, sampling: SamplingConfig, destination: Destination, 
     windows = list(footage.plates())
     read = time.perf_counter()
     appearance = footage.appearance(video.look, sampling)
+    limits = (
+        None if footage.settings.verify == "skip" or video.look.background else limits_with(footage.settings.limits)
+    )
     kept = video.kept and replace(video.kept, whole=video.kept.whole.cut(range(spans[-1].stop)))
-    sink = VideoSink(Video(footage, video.look, kept), appearance, destination, folder)
+    sink = VideoSink(Video(footage, video.look, kept), appearance, destination, folder, limits)
     for number, plates in enumerate(windows):
         frames = (plates.control if plates.target is None else plates.target)[: plates.real_frames]
         overlap = footage.settings.overlap_within(footage.window_length) * bool(number)

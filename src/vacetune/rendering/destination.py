@@ -1,16 +1,20 @@
 """The interface through which a render writes its videos, and its implementation for plain `.mp4` files."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from vacetune.data.media.video import all_frames
 from vacetune.data.media.video_writer import video_writer
 from vacetune.rendering.folder import ManifestRow
-from vacetune.rendering.footage import Output
+from vacetune.rendering.footage import Output, Video
+from vacetune.rendering.review import Outcome
 
 Writer = AbstractContextManager[Callable[[np.ndarray], None]]
 
@@ -41,11 +45,11 @@ class Destination(Protocol):
         """Removes the videos of these rows, which are wrong, with whatever was made from them."""
         ...
 
-    def writer(self, look: str, output: Output) -> Writer:
+    def writer(self, video: Video, output: Output) -> Writer:
         """Returns a context manager whose value writes one H x W x 3 uint8 frame, at the source's size."""
         ...
 
-    def described(self, look: str, output: Output) -> dict[str, Any]:
+    def described(self, video: Video, output: Output) -> dict[str, Any]:
         """Returns manifest fields for a video that was just written: `path`, `bytes` and any of the format's own."""
         ...
 
@@ -53,43 +57,81 @@ class Destination(Protocol):
         """Computes what `finish` will need from a finished video, ahead of time and while the device is busy."""
         ...
 
-    def finish(self, looks: Sequence[str], rows: Sequence[ManifestRow]) -> Finished:
-        """Completes the output of the job's looks, given all the folder's rows. One rank calls it, last of all."""
+    def frames_of(self, row: ManifestRow) -> Iterator[np.ndarray]:
+        """Yields the frames of a video that is intact."""
+        ...
+
+    def finish(self, looks: Sequence[str], rows: Sequence[ManifestRow], outcomes: Sequence[Outcome]) -> Finished:
+        """Puts the accepted renders of the job's looks into the output. One rank calls it, last of all.
+
+        `rows` are all those of the folder, and `outcomes` say which of the job's renders are accepted.
+        """
         ...
 
 
 @dataclass(frozen=True)
 class VideoFiles:
-    """A destination that writes an `.mp4` for each clip or camera, as `<root>/<look>/<id>.mp4`."""
+    """A destination that writes an `.mp4` for each clip or camera, as `<root>/<look>/<id>.mp4`.
+
+    An attempt that is left out, or isn't accepted yet, lies under `<root>/_left_out`.
+    """
 
     root: Path
+    holds_back: bool = False  # whether a video takes its place only once it is accepted
 
     def within(self, root: Path) -> "VideoFiles":
-        return VideoFiles(root)
+        return VideoFiles(root, self.holds_back)
 
     def copied_bytes(self) -> int:
         return 0
 
     def intact(self, rows: Sequence[ManifestRow]) -> list[ManifestRow]:
-        return [row for row in rows if has_size(self.root / row.path, row.bytes)]
+        """A kill may have left a video in the other of its two places, which its row then gets."""
+        found = []
+        for row in rows:
+            places = (path for path in (row.path, *_places_of(row)) if has_size(self.root / path, row.bytes))
+            found += [row.model_copy(update={"path": path}) for path in islice(places, 1)]
+        return found
 
     def withdraw(self, rows: Sequence[ManifestRow]) -> None:
         for row in rows:
             (self.root / row.path).unlink(missing_ok=True)
 
-    def writer(self, look: str, output: Output) -> Writer:
-        return video_writer(self.root / look / f"{output.id}.mp4", output.clip.fps, output.times, durable=True)
+    def writer(self, video: Video, output: Output) -> Writer:
+        return video_writer(self.root / self._path(video, output), output.clip.fps, output.times, durable=True)
 
-    def described(self, look: str, output: Output) -> dict[str, Any]:
-        path = f"{look}/{output.id}.mp4"
-        return {"path": path, "bytes": (self.root / path).stat().st_size}
+    def described(self, video: Video, output: Output) -> dict[str, Any]:
+        return {"path": (path := self._path(video, output)), "bytes": (self.root / path).stat().st_size}
 
     def measure(self, row: ManifestRow) -> None:
         """Does nothing, because `finish` needs no measurements."""
 
-    def finish(self, looks: Sequence[str], rows: Sequence[ManifestRow]) -> Finished:
-        """Changes nothing, because each video is complete once it is written."""
-        return Finished(list(rows), [])
+    def frames_of(self, row: ManifestRow) -> Iterator[np.ndarray]:
+        return all_frames(self.root / row.path)
+
+    def finish(self, looks: Sequence[str], rows: Sequence[ManifestRow], outcomes: Sequence[Outcome]) -> Finished:
+        """Moves the job's accepted videos to their places, and its other attempts out of them."""
+        accepted = {row.key for each in outcomes if each.is_accepted for row in each.rows}
+        in_the_job, moved = {(each.look, each.episode) for each in outcomes}, []
+        for row in sorted(rows, key=lambda row: row.key in accepted):  # so that a place is free before it is taken
+            path = _places_of(row)[row.key not in accepted] if (row.look, row.episode_name) in in_the_job else row.path
+            if path != row.path:
+                (self.root / path).parent.mkdir(parents=True, exist_ok=True)
+                (self.root / row.path).replace(self.root / path)
+            moved.append(row.model_copy(update={"path": path}))
+        return Finished(moved, [])
+
+    def _path(self, video: Video, output: Output) -> str:
+        return _places(f"{video.look.name}/{output.id}", video.attempt)[self.holds_back]
+
+
+def _places(name: str, attempt: int) -> tuple[str, str]:
+    """Returns the paths of a video when it is accepted and when it isn't. A search for `.mp4` finds only the first."""
+    return f"{name}.mp4", f"_left_out/{name}.attempt-{attempt}.m4v"
+
+
+def _places_of(row: ManifestRow) -> tuple[str, str]:
+    return _places(re.sub(r"^_left_out/|\.mp4$|\.attempt-\d+\.m4v$", "", row.path), row.attempt)
 
 
 def has_size(path: Path, size: int) -> bool:

@@ -4,7 +4,7 @@ import json
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,13 @@ from pydantic import BaseModel, ValidationError
 from vacetune.errors import UserError
 from vacetune.storage.files import flush, read_json, visible_entries, write_json, write_text
 from vacetune.storage.migrations import RENDER_FOLDER_VERSION, migrate_manifest_row, migrate_render_settings
+from vacetune.verification.verdicts import Verdict, Verification
 
 _MAX_SETTINGS_BYTES = 2**26
 
 
 class ManifestRow(BaseModel):
-    """One line of `manifest.jsonl`, which describes a finished video."""
+    """One line of `manifest.jsonl`, which describes one attempt at a video."""
 
     clip: str
     look: str
@@ -35,6 +36,13 @@ class ManifestRow(BaseModel):
     motion: list[float | None]
     drift: list[float]
     camera: str | None = None
+    episode: str | None = None  # None in a row of an earlier release
+    choices: dict[str, str] = {}  # the options that were drawn for its look's slots
+    attempt: int = 0
+    verdict: Verdict = "unchecked"
+    failed_checks: list[str] = []
+    scores: dict[str, float] | None = None  # of `Verification`; None if it hasn't been verified
+    stopped: bool = False  # it was given up early, and has only some of the source's frames
     # Only for LeRobot output: the episode's index in the new dataset, and in the source.
     episode_index: int | None = None
     source_episode_index: int | None = None
@@ -43,9 +51,17 @@ class ManifestRow(BaseModel):
     read_by_earlier_rules: bool = False
 
     @property
-    def key(self) -> tuple[str, str, str]:
-        """The clip, look and camera, which identify the video within a render."""
-        return self.clip, self.look, self.camera or ""
+    def key(self) -> tuple[str, str, str, int]:
+        """The clip, look, camera and attempt, which identify the row within a render."""
+        return self.clip, self.look, self.camera or "", self.attempt
+
+    @property
+    def episode_name(self) -> str:
+        """The name of its episode. A row that names none has it at the start of its clip's id, or is all of it."""
+        return self.episode or self.clip.removesuffix(f"/{self.camera}")
+
+    def judged(self, verification: Verification) -> "ManifestRow":
+        return self.model_copy(update=asdict(verification))
 
     @property
     def worst_seam(self) -> float:
@@ -96,6 +112,14 @@ class RenderFolder:
     def staging_index(self) -> Path:
         """The rows of all staged videos, including those that the last job didn't need."""
         return self.staging_dir / "index.jsonl"
+
+    @property
+    def rejected_file(self) -> Path:
+        return self.path / "rejected.txt"
+
+    @property
+    def accepted_file(self) -> Path:
+        return self.path / "accepted.txt"
 
     @property
     def lock_file(self) -> Path:
@@ -172,4 +196,5 @@ def _lines(rows: Sequence[ManifestRow]) -> str:
 
 
 def _line(row: ManifestRow) -> str:
-    return json.dumps(row.model_dump(exclude_defaults=True)) + "\n"
+    always = row.model_dump(include={"attempt", "verdict", "failed_checks"})
+    return json.dumps(row.model_dump(exclude_defaults=True) | always) + "\n"

@@ -1,8 +1,9 @@
 """Describes a full-length clip for a render: its windows, their size, its output files and its inputs in each look."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -99,12 +100,12 @@ class Footage:
         return Recipe(clip, indices, len(indices), View.whole(self.size), clip.caption, stand_in, whole_tiles=True)
 
     def _references(self, picture: Picture) -> list[np.ndarray]:
-        if picture == "source":
+        if not isinstance(picture, Path):
             return list(self.dataset.references(self._opening))
         return [as_reference(*read_still(picture), self.whole.first, self.size, self.dataset.letterbox)]
 
     def _first_frame(self, picture: Picture) -> np.ndarray:
-        if picture == "source":
+        if not isinstance(picture, Path):
             return next(self.dataset.stream(self._opening))["target"]
         return as_first_frame(read_still(picture)[0], self.whole.first, self.size)
 
@@ -115,13 +116,22 @@ class Video(NamedTuple):
     footage: Footage
     look: Look
     kept: Kept | None = None
+    attempt: int = 0  # each has other noise
 
     @property
     def source_digest(self) -> str:
         """A digest of the footage that decides the video. That of a look with a background involves no control."""
         if self.kept is None:
             return self.footage.whole.digest
-        return digest([self.kept.whole.digest, not self.look.background and self.footage.whole.digest])
+        return digest([self.kept.whole.digest, self.look.chosen if self.look.background else self.footage.whole.digest])
+
+    def appearance(self, sampling: SamplingConfig) -> Appearance:
+        first = self.footage.appearance(self.look, sampling)
+        return replace(first, noise_key=(*first.noise_key, f"attempt {self.attempt}")) if self.attempt else first
+
+    @property
+    def episode(self) -> str:
+        return self.footage.whole.first.episode
 
     @property
     def key(self) -> tuple[str, str]:

@@ -1,28 +1,33 @@
 """Writes a render as LeRobot datasets: one for each look, or one for all."""
 
 import shutil
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from vacetune.console import counted, say, warn
 from vacetune.data.lerobot.assembly import Assembler, CameraFormat
 from vacetune.data.lerobot.histograms import staged_histogram
 from vacetune.data.lerobot.layout import Layout, NewEpisode
-from vacetune.data.lerobot.metadata import episode_name
-from vacetune.data.lerobot.row_videos import row_writer
+from vacetune.data.lerobot.row_videos import RowFrames, row_writer
 from vacetune.data.lerobot.selection import Selection
+from vacetune.data.media.video import read_frames
 from vacetune.data.media.video_writer import PNG, PNG_RATE, video_writer
 from vacetune.notices import gathering, grouped, listed
 from vacetune.rendering.destination import Finished, Writer
 from vacetune.rendering.folder import ManifestRow, RenderFolder
-from vacetune.rendering.footage import Output
+from vacetune.rendering.footage import Output, Video
+from vacetune.rendering.previews import write_playable_copy
+from vacetune.rendering.review import Outcome
 from vacetune.rendering.staging import Staging, packets_digest
 from vacetune.storage.files import flush
 from vacetune.storage.links import Copies
 from vacetune.storage.memo import Memo
+from vacetune.threads import cores, prefetch_map
 
 MERGED = "merged"
 # The rows of one episode in one look, by camera.
@@ -65,16 +70,16 @@ class LeRobotDatasets:
         for name in {row.path.partition("/")[0] for row in rows if row.episode_index is not None}:
             self._remove(self.folder.path / name)
 
-    def writer(self, look: str, output: Output) -> Writer:
+    def writer(self, video: Video, output: Output) -> Writer:
         episode, camera = self.selection.episodes[output.clip.episode], str(output.clip.camera)
-        path = self.staging.file(look, episode.episode_index, camera)
+        path = self.staging.file(video.look.name, episode.episode_index, camera, video.attempt)
         if self.selection.is_images(camera):
             return video_writer(path, PNG_RATE, None, True, PNG)
         return row_writer(path, self.formats[camera].written, self.selection.seconds_of(episode).tolist())
 
-    def described(self, look: str, output: Output) -> dict[str, Any]:
+    def described(self, video: Video, output: Output) -> dict[str, Any]:
         index = self.selection.episodes[output.clip.episode].episode_index
-        path = self.staging.file(look, index, str(output.clip.camera))
+        path = self.staging.file(video.look.name, index, str(output.clip.camera), video.attempt)
         return {
             "path": path.relative_to(self.folder.path).as_posix(),
             "bytes": path.stat().st_size,
@@ -84,26 +89,41 @@ class LeRobotDatasets:
 
     def measure(self, row: ManifestRow) -> None:
         staged_histogram(self.staging.video_of(row), self._memo)
+        self._make_playable(row)
 
-    def finish(self, looks: Sequence[str], rows: Sequence[ManifestRow]) -> Finished:
-        """Assembles the datasets of the job's episodes and looks, in place of any that have their names."""
+    def frames_of(self, row: ManifestRow) -> Iterator[np.ndarray]:
+        return read_frames(path := self.staging.file_of(row), RowFrames.of(path).places)
+
+    def _make_playable(self, row: ManifestRow) -> None:
+        """Writes a small copy of a video for the page, if a browser can't play it, or not in step with its source."""
+        found = RowFrames.of(self.staging.file_of(row))
+        is_playable = found.codec in ("h264", "av1", "vp9") and found.pixel_format == "yuv420p"
+        clip = self.selection.clips.get((row.episode_name, row.camera or ""))
+        if clip and not (is_playable and found.seconds[0] == 0):
+            write_playable_copy(self.folder, row, self.frames_of(row), clip)
+
+    def finish(self, looks: Sequence[str], rows: Sequence[ManifestRow], outcomes: Sequence[Outcome]) -> Finished:
+        """Assembles the datasets of the accepted renders, in place of any that have their names.
+
+        A dataset that would hold no render is not written.
+        """
         shutil.rmtree(self.folder.path / ".unfinished", ignore_errors=True)  # an earlier release's; `intact` emptied it
-        wanted: dict[tuple[str, str], _Cameras] = defaultdict(dict)
-        for row in rows:
-            name = episode_name(row.source_episode_index or 0)
-            if row.look in looks and name in self.selection.episodes and row.camera in self.selection.rendered:
-                wanted[row.look, name][row.camera or ""] = row
+        wanted = {(x.look, x.episode): {row.camera or "": row for row in x.rows} for x in outcomes if x.is_accepted}
+        deque(prefetch_map(self._make_playable, [row for each in outcomes for row in each.rows], cores()), maxlen=0)
         datasets = {MERGED: looks} if self.merges else {look: [look] for look in looks}
         copies, placed = Copies(self.folder.staging_dir / "_copies"), list[ManifestRow]()
         assembler = Assembler(self.selection, self.formats, copies, self._memo)
         with gathering() as notices:
             for name, own in datasets.items():
-                layout = self._assemble(assembler, name, self._episodes(own, wanted))
-                placed += self._placed(name, layout, wanted)
+                episodes = self._episodes(own, wanted)
+                if any(episode.look for episode in episodes):
+                    placed += self._placed(name, self._assemble(assembler, name, episodes), wanted)
+                else:
+                    self._remove(self.folder.path / name)
         for line in grouped(notices):
             warn(line)
         copies.remove_unlinked()
-        finished = self._with_others(placed, rows, datasets)
+        finished = self._with_others(placed, rows, datasets, outcomes)
         self.folder.rewrite(*finished)  # before the staged copies go, because the rows then say where else they are
         for row in finished.rows:
             self.staging.release(row)
@@ -120,10 +140,11 @@ class LeRobotDatasets:
             found.append(NewEpisode(episode, selection.clips[name, selection.rendered[0]].caption))
         for look in looks:
             for name, episode in selection.episodes.items():
-                if not (rows := wanted[look, name]).keys() >= set(selection.rendered):
+                if not (rows := wanted.get((look, name), {})).keys() >= set(selection.rendered):
                     continue
                 videos = {camera: self.staging.video_of(rows[camera]) for camera in selection.rendered}
-                found.append(NewEpisode(episode, rows[selection.rendered[0]].prompt, look, videos))
+                first = rows[selection.rendered[0]]
+                found.append(NewEpisode(episode, first.prompt, look, videos, first.choices))
         return found
 
     def _assemble(self, assembler: Assembler, name: str, episodes: Sequence[NewEpisode]) -> Layout:
@@ -154,13 +175,23 @@ class LeRobotDatasets:
         ]
 
     def _with_others(
-        self, placed: list[ManifestRow], rows: Sequence[ManifestRow], written: Mapping[str, Any]
+        self,
+        placed: list[ManifestRow],
+        rows: Sequence[ManifestRow],
+        written: Mapping[str, Any],
+        outcomes: Sequence[Outcome],
     ) -> Finished:
-        """Adds the rows of videos that the job didn't need. Those that are in no dataset any more are set aside."""
+        """Adds the rows of the attempts that were left out, and of videos that the job didn't need.
+
+        Of the latter, those that are in no dataset any more are set aside.
+        """
+        in_the_job = {(row.clip, row.look) for each in outcomes for row in each.rows}
         keys, kept, set_aside = {row.key for row in placed}, [], []
         for row in (each for each in rows if each.key not in keys):
             is_in_a_dataset = row.episode_index is not None and row.path.partition("/")[0] not in written
-            if is_in_a_dataset and (self.folder.path / row.path).exists():
+            if (row.clip, row.look) in in_the_job:
+                kept.append(self.staging.as_staged(row))
+            elif is_in_a_dataset and (self.folder.path / row.path).exists():
                 kept.append(row)
             else:
                 set_aside.append(self.staging.as_staged(row))

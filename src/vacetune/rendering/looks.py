@@ -3,8 +3,9 @@
 import re
 import unicodedata
 from collections import Counter
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,16 +14,27 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from vacetune.data.media.stills import read_still
 from vacetune.data.sources.typed_paths import PathFinder, plain_name
 from vacetune.errors import Faults, UserError
+from vacetune.rendering.choices import (
+    Choices,
+    ChosenPicture,
+    chosen_picture,
+    draw,
+    filled,
+    read_choices,
+    require_matching_slots,
+    slots_in,
+)
 from vacetune.storage.files import digest, file_digest
 from vacetune.storage.yaml_files import as_list, read_yaml, with_plain_keys
 
-Picture = Path | Literal["source"]  # an image file, or the clip's own reference or first frame
+Picture = Path | ChosenPicture | Literal["source"]  # an image file, or the clip's own reference or first frame
 
 # The fields that `Look.digest` treats in a fixed way. Any other counts only where it is set.
 _FIRST_FIELDS = ("name", "prompt", "references", "first_frame", "seed")
 # A look's name becomes a folder, so it must be a safe file name that none of the render's own files has.
 _NAME = re.compile(r"[^\W_][\w .+-]{0,99}")
-_TAKEN_NAMES = ("manifest.jsonl", "render.json", "report.html")
+_TAKEN_NAMES = ("manifest.jsonl", "render.json", "report.html", "rejected.txt", "accepted.txt")
+_MOST_COPIES = 1000
 
 
 @dataclass(frozen=True)
@@ -36,7 +48,27 @@ class Look:
     seed: int | None = None  # `sampling.seed` by default
     # What stays of the source: objects by name or id, or `foreground`. None leaves that to `render.keep`.
     keep: tuple[str, ...] | None = None
-    background: Path | None = None  # an image behind what is kept, in place of a model's video
+    background: Picture | None = None  # an image behind what is kept, in place of a model's video
+    choices: Choices = ()
+    chosen: tuple[tuple[str, str], ...] = ()  # in a look that `for_episode` returned, the option of each choice
+
+    def for_episode(self, episode: str, default_seed: int) -> "Look":
+        """Returns the look with its slots filled by the options that are drawn for that episode."""
+        chosen = draw(self.choices, default_seed if self.seed is None else self.seed, self.name, episode)
+
+        def settled(picture: Any) -> Any:
+            is_chosen = isinstance(picture, ChosenPicture)
+            return dict(picture.files)[filled(picture.template, chosen)] if is_chosen else picture
+
+        return replace(
+            self,
+            prompt=self.prompt and filled(self.prompt, chosen),
+            references=tuple(map(settled, self.references)),
+            first_frame=settled(self.first_frame),
+            background=settled(self.background),
+            choices=(),
+            chosen=tuple(chosen.items()),
+        )
 
     def prompt_for(self, caption: str, by_default: str | None) -> str:
         """Returns the prompt for a clip: the look's, or else `by_default`, or else the clip's `caption`.
@@ -84,7 +116,7 @@ def read_looks(path: Path) -> list[Look]:
     for number, entry in enumerate(entries, 1):
         if entry is not None:
             with faults.collect():
-                looks.append(_look(f"{path} look {number}", with_plain_keys(entry), finder))
+                looks += _looks(f"{path} look {number}", with_plain_keys(entry), finder, path.parent)
     for name, count in Counter(plain_name(look.name) for look in looks).items():
         if count > 1:
             faults.add(f"{path} has {count} looks named {name}. Each needs a name of its own, for its folder.")
@@ -104,6 +136,8 @@ class _Entry(BaseModel):
     seed: Annotated[int | None, BeforeValidator(lambda text: text or None), Field(ge=0, lt=10**30)] = None
     keep: Annotated[list[str], BeforeValidator(as_list)] = []
     background: str | None = None
+    choices: Annotated[dict[str, list[str] | str], BeforeValidator(lambda typed: typed or {})] = {}
+    copies: Annotated[int | None, Field(ge=1, le=_MOST_COPIES)] = None
 
     @field_validator("name")
     @classmethod
@@ -122,32 +156,42 @@ _WRONG_VALUES = {
     "prompt": "has a prompt that YAML doesn't read as text. Put quotes around it.",
     "reference": "has {!r} in place of an image. Give a file's name, or `source`.",
     "first_frame": "has {!r} in place of an image. Give a file's name, or `source`.",
-    "background": "has {!r} in place of an image. Give a file's name.",
+    "background": "has {!r} in place of an image. Give a file's name, in quotes if it starts with {{.",
+    "choices": "has choices that aren't lists of text. Write them as {{table: [oak, steel], wall: walls/*.jpg}}.",
+    "copies": f"asks for {{}} copies. Give a whole number from 1 to {_MOST_COPIES}.",
     "keep": "keeps {!r}. Give `foreground`, or a list of the objects' names or ids.",
     "seed": "has the seed {}. It must be a whole number, 0 or more.",
 }
 
 
-def _look(place: str, typed: Any, finder: PathFinder) -> Look:
-    """Returns the look for one entry of the file. `place` names the entry in errors."""
+def _looks(place: str, typed: Any, finder: PathFinder, folder: Path) -> list[Look]:
+    """Returns the look for one entry of the file in `folder`, or its copies. `place` names the entry in errors."""
     if not isinstance(typed, dict):
         raise UserError(f"{place} has no keys. Write it as `- name: {typed}`.")
     try:
         entry = _Entry.model_validate(typed)
     except ValidationError as error:
-        raise UserError("\n".join(f"{place} {_explained(each)}" for each in error.errors())) from None
-    references = tuple(_picture(place, name, finder) for name in entry.reference)
-    first_frame = _picture(place, entry.first_frame, finder) if entry.first_frame else None
-    background = _picture(place, entry.background, finder) if entry.background else None
+        raise UserError("\n".join(dict.fromkeys(f"{place} {_explained(each)}" for each in error.errors()))) from None
+    choices, names = read_choices(place, entry.choices, folder), [*entry.reference, entry.first_frame, entry.background]
+    require_matching_slots(place, choices, [text for text in (entry.prompt, *names) if text])
+
+    def picture(name: str) -> Picture:
+        if choices and slots_in(name):
+            return chosen_picture(place, name, choices, partial(_image, place, finder))
+        return "source" if name.strip().lower() == "source" else _image(place, finder, name)
+
+    references = tuple(map(picture, entry.reference))
+    first_frame, background = (picture(name) if name else None for name in (entry.first_frame, entry.background))
     if background == "source":
         raise UserError(f"{place} has `background: source`, which would change nothing. Give an image.")
     if background and (unused := [key for key in ("reference", "first_frame") if getattr(entry, key)]):
         raise UserError(f"{place} has a `background`, so no model would see its `{unused[0]}`. Remove one of them.")
-    names = (part.strip() for each in entry.keep for part in each.split(","))
+    kept = (part.strip() for each in entry.keep for part in each.split(","))
     keep = (
-        tuple(name for name in names if name.lower() not in ("", "none")) if "keep" in entry.model_fields_set else None
+        tuple(name for name in kept if name.lower() not in ("", "none")) if "keep" in entry.model_fields_set else None
     )
-    return Look(entry.name, entry.prompt, references, first_frame, entry.seed, keep, background)
+    look = Look(entry.name, entry.prompt, references, first_frame, entry.seed, keep, background, choices)
+    return [replace(look, name=f"{look.name}-{n}") for n in range(1, entry.copies + 1)] if entry.copies else [look]
 
 
 def _explained(error: Any) -> str:
@@ -160,12 +204,10 @@ def _explained(error: Any) -> str:
     return str(error["ctx"]["error"]) if error["type"] == "value_error" else _WRONG_VALUES[key].format(error["input"])
 
 
-def _picture(place: str, name: str, finder: PathFinder) -> Picture:
-    """Returns "source", or the path of the named image once it has been read without error."""
+def _image(place: str, finder: PathFinder, name: str) -> Path:
+    """Returns the path of the named image once it has been read without error."""
     if "\0" in name:
         raise UserError(f"{place} {_WRONG_VALUES['reference'].format(name)}")
-    if name.strip().lower() == "source":
-        return "source"
     path = finder.find(str(Path(name.strip()).expanduser()))
     read_still(path)
     return path

@@ -1,4 +1,4 @@
-"""Writes the HTML page that shows a render's worst videos beside their source and control."""
+"""Writes the page on which a person reviews a render: the doubtful episodes first, each beside its source."""
 
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
@@ -10,60 +10,95 @@ import numpy as np
 from vacetune.pages import write_report
 from vacetune.rendering.folder import ManifestRow, RenderFolder
 from vacetune.rendering.footage import Footage
-from vacetune.rendering.previews import lacks_previews, preview_files, with_previews
+from vacetune.rendering.previews import lacks_previews, playable_copy, preview_files, with_previews
+from vacetune.rendering.review import Outcome, Review, summary_of
 from vacetune.threads import cores, prefetch_map
+from vacetune.verification.verdicts import CHECKS
 
-# These bound the page's size and the time that it takes, however large the render is.
-MAX_CLIPS, MAX_LOOKS, MAX_COLUMNS, MAX_SUMMARISED_LOOKS, MAX_PROMPT = 24, 6, 16, 100, 300
+# The browser lays out one batch of episodes at a time, so the page stays quick however large the render is.
+EPISODES_IN_A_BATCH, MAX_PROMPT = 12, 200
+_PLOT_POINTS, _PLOT_WIDTH, _PLOT_HEIGHT = 20, 100, 24
+_LEAST_TOP = 10  # grey levels at the top of a plot, so that small scores look small
 
 
-def write_page(folder: RenderFolder, rows: Sequence[ManifestRow], footage: Mapping[str, Footage]) -> Path:
-    """Writes `report.html`, removes previews that no row needs, and returns the page's path.
+def write_page(
+    folder: RenderFolder,
+    outcomes: Sequence[Outcome],
+    review: Review,
+    footage: Mapping[str, Footage],
+    limits: Mapping[str, float],
+    **others: Any,
+) -> Path:
+    """Writes `report.html`, with any previews that it lacks, and returns its path.
 
-    `footage` holds the current job's clips by id, from which missing previews are made. `rows` may also name clips that
-    an earlier job rendered into the folder.
+    `footage` holds the job's clips by id. `others` go to the template, whose `notes` and `sheet` they may set.
     """
-    by_clip, by_look = defaultdict(list), defaultdict(list)
-    for row in sorted(rows, key=lambda row: (-row.badness, row.key)):
-        by_clip[row.clip].append(row)
-        by_look[row.look].append(row)
-    shown = list(by_clip)[:MAX_CLIPS]
-    wanted = {path for row in rows for path in preview_files(folder, row.source_digest).values()}
-    for path in set(folder.previews_dir.glob("*.m4v")) - wanted:
-        path.unlink()
-
-    def section(number: int) -> dict[str, Any]:
-        id = shown[number]
-        previews = _previews(folder, by_clip[id][0].source_digest, footage.get(id))
-        looks = sorted(by_clip[id][:MAX_LOOKS], key=lambda row: row.key)
-        return {"id": id, "previews": previews, "looks": looks, "columns": _columns(len(looks[0].drift))}
-
+    missing = [each for each in footage.values() if lacks_previews(folder, each)]
+    deque(prefetch_map(lambda each: deque(with_previews(folder, each, each.plates()), 0), missing, cores()), 0)
+    by_look = defaultdict(list)
+    for outcome in outcomes:
+        by_look[outcome.look].append(outcome)
+    ranked = sorted(outcomes, key=lambda each: (_doubt(each, limits), each.look, each.episode), reverse=True)
+    sections = [_section(folder, each, footage) for each in ranked]
+    values: dict[str, Any] = {"title": "vacetune render", "notes": [], "sheet": None} | others
     return write_report(
         folder.path,
         "render.html",
-        title="vacetune render",
-        videos=len(rows),
-        clips=len(by_clip),
-        looks=[_summary(name, by_look[name]) for name in list(by_look)[:MAX_SUMMARISED_LOOKS]],
-        sections=list(prefetch_map(section, range(len(shown)), cores())),
-        max_prompt=MAX_PROMPT,
+        summaries=[summary_of(look, own) for look, own in by_look.items()],
+        batches=[sections[at : at + EPISODES_IN_A_BATCH] for at in range(0, len(sections), EPISODES_IN_A_BATCH)],
+        episodes=len(sections),
+        checks=[(name, limits[name], check.meaning) for name, check in CHECKS.items()],
+        lists={"rejected": _lines(review.rejected), "accepted": _lines(review.accepted)},
+        **values,
     )
 
 
-def _summary(look: str, rows: Sequence[ManifestRow]) -> dict[str, Any]:
-    """Returns a look's line of the summary table. `rows` are its videos, worst first."""
-    seams, drifts = [row.worst_seam for row in rows], [max(row.drift) for row in rows]
-    return {"name": look, "videos": len(rows), "seam": np.mean(seams), "drift": np.mean(drifts), "worst": rows[0].clip}
+def _lines(renders: frozenset[tuple[str, str]]) -> list[str]:
+    return sorted("/".join(each) for each in renders)
 
 
-def _columns(windows: int) -> list[tuple[int, int]]:
-    """Groups windows into the score table's columns, and returns each one's first window and exclusive end."""
-    return [(part[0], part[-1] + 1) for part in np.array_split(range(windows), min(windows, MAX_COLUMNS))]
+def _doubt(outcome: Outcome, limits: Mapping[str, float]) -> tuple[int, float]:
+    """Returns a key by which failed renders are the largest, then unchecked ones, and then those nearest to a limit."""
+    rank = max({"failed": 2, "unchecked": 1, "passed": 0}[row.verdict] for row in outcome.rows)
+    scores = [(name, value) for row in outcome.rows for name, value in (row.scores or {}).items()]
+    nearness = ((value - limits[name]) / max(abs(limits[name]), 0.1) for name, value in scores)
+    return rank, max(nearness, default=max(row.badness for row in outcome.rows))
 
 
-def _previews(folder: RenderFolder, source_digest: str, footage: Footage | None) -> dict[str, str]:
-    """Returns the relative paths of a clip's previews, by label. Missing ones are first written from `footage`."""
-    if footage and lacks_previews(folder, footage):
-        deque(with_previews(folder, footage, footage.plates()), maxlen=0)
-    files = preview_files(folder, source_digest)
-    return {label: path.relative_to(folder.path).as_posix() for label, path in files.items() if path.exists()}
+def _section(folder: RenderFolder, outcome: Outcome, footage: Mapping[str, Footage]) -> dict[str, Any]:
+    """Returns what the page shows of one episode in one look: each of its clips' previews, and its videos."""
+    clips = defaultdict(list)
+    for row in outcome.rows:
+        copy = playable_copy(folder, row)
+        path = copy.relative_to(folder.path).as_posix() if copy.exists() else row.path
+        clips[row.clip].append({"row": row, "path": path, "plot": _plot(row)})
+
+    def previews(id: str) -> dict[str, str]:
+        files = preview_files(folder, footage[id]) if id in footage else {}
+        is_pasted = not outcome.rows[0].passes
+        found = {
+            label: path for label, path in files.items() if path.exists() and not (is_pasted and label == "control")
+        }
+        return {label: path.relative_to(folder.path).as_posix() for label, path in found.items()}
+
+    return {
+        "outcome": outcome,
+        "prompt": outcome.rows[0].prompt[:MAX_PROMPT],
+        "clips": [{"previews": previews(id), "videos": videos} for id, videos in clips.items()],
+    }
+
+
+def _plot(row: ManifestRow) -> dict[str, Any] | None:
+    """Returns the points of a video's seam, motion and drift over its windows, or None if it has only one."""
+    if len(row.drift) < 2 or not row.passes:
+        return None
+    parts = np.array_split(range(len(row.drift)), min(len(row.drift), _PLOT_POINTS))
+    series = {name: np.array([x or 0 for x in getattr(row, name)]) for name in ("seam", "motion", "drift")}
+    top, across = max(_LEAST_TOP, *map(np.max, series.values())), np.linspace(0, _PLOT_WIDTH, len(parts))
+    lines = {
+        name: " ".join(
+            f"{x:.0f},{_PLOT_HEIGHT * (1 - own[part].max() / top):.0f}" for x, part in zip(across, parts, strict=True)
+        )
+        for name, own in series.items()
+    }
+    return {"top": round(top), "lines": lines}

@@ -2,6 +2,7 @@
 
 import math
 from itertools import pairwise
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -25,11 +26,11 @@ _MOVED = 0.01  # of the width
 
 def paste_video(video: Video, sampling: SamplingConfig, destination: Destination, folder: RenderFolder) -> None:
     """Writes what the look keeps over its background, which is cropped to cover each camera's frame."""
-    assert video.look.background
+    assert isinstance(video.look.background, Path)
     image, footage = read_still(video.look.background)[0], video.footage
     sizes = (output.clip.size for output in footage.outputs)
     images = [View.covering(Size(*image.shape[:2]), size, size).apply("target", image) for size in sizes]
-    sink = VideoSink(video, footage.appearance(video.look, sampling), destination, folder)
+    sink = VideoSink(video, video.appearance(sampling), destination, folder)
     try:
         for done in range(0, footage.whole.frames, _FRAMES_BETWEEN_STOPS):
             raise_if_stopped()
@@ -43,7 +44,7 @@ def paste_video(video: Video, sampling: SamplingConfig, destination: Destination
 def camera_moves(kept: Kept, camera: int) -> bool:
     """Returns whether most of what isn't kept shifts between two of a few frames, as it does when the camera moves."""
     frames, step = kept.whole.frames, math.ceil(kept.whole.frames / _SAMPLES)
-    samples = []
+    samples: list[tuple[np.ndarray, np.ndarray]] = []
     for index, (pixels, mask) in enumerate(kept.frames(camera)):
         if index % step == 0 or index == frames - 1:
             size = _WIDTH, max(1, round(_WIDTH * mask.shape[0] / mask.shape[1]))

@@ -4,31 +4,52 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
+
 from vacetune.data.media.video_writer import Encoding, video_writer
-from vacetune.data.types import Plates, Size
-from vacetune.rendering.folder import RenderFolder
+from vacetune.data.types import Clip, Plates, Size
+from vacetune.rendering.folder import ManifestRow, RenderFolder
 from vacetune.rendering.footage import Footage
 from vacetune.rendering.windows import resized
+from vacetune.storage.files import digest
 
 _WIDTH = 416
 _QUICK = Encoding("libx264", {"crf": "23", "preset": "superfast"})
 
 
-def preview_files(folder: RenderFolder, source_digest: str) -> dict[str, Path]:
-    """Returns the paths for the previews of the footage with that digest, by label: `source` and `control`."""
+def preview_files(folder: RenderFolder, footage: Footage) -> dict[str, Path]:
+    """Returns the paths for the previews of the footage, by label: `source` and `control`."""
     # Not `.mp4`, so that a search for the render's videos finds only those.
-    return {label: folder.previews_dir / f"{source_digest[:20]}-{label}.m4v" for label in ("source", "control")}
+    name = digest([footage.whole.digest, footage.dataset.control.name])[:20]
+    return {label: folder.previews_dir / f"{name}-{label}.m4v" for label in ("source", "control")}
 
 
 def lacks_previews(folder: RenderFolder, footage: Footage) -> bool:
-    return not preview_files(folder, footage.whole.digest)["control"].exists()
+    return not preview_files(folder, footage)["control"].exists()
+
+
+def playable_copy(folder: RenderFolder, row: ManifestRow) -> Path:
+    """Returns the path for a small copy of a dataset's video that a browser can't play."""
+    return folder.previews_dir / f"{row.video_digest}.m4v"
+
+
+def write_playable_copy(folder: RenderFolder, row: ManifestRow, frames: Iterable[np.ndarray], clip: Clip) -> None:
+    if not (path := playable_copy(folder, row)).exists():
+        with video_writer(path, clip.fps, clip.times, encoding=_QUICK) as add:
+            for frame in frames:
+                add(resized(frame, _size_for(clip, clip.size.width)))
+
+
+def _size_for(clip: Clip, width: int) -> Size:
+    """Returns a size with the clip's aspect and even sides, of at most that width."""
+    width = max(2, min(width, _WIDTH) // 2 * 2)
+    return Size(max(2, round(width * clip.size.height / clip.size.width / 2) * 2), width)
 
 
 def with_previews(folder: RenderFolder, footage: Footage, windows: Iterable[Plates]) -> Iterator[Plates]:
     """Yields `windows` unchanged, and writes the footage's previews from them on the way."""
-    clip, width = footage.whole.first, min(footage.size.width, _WIDTH)
-    size = Size(max(2, round(width * clip.size.height / clip.size.width / 2) * 2), width)
-    paths, written = preview_files(folder, footage.whole.digest), 0
+    clip, paths, written = footage.whole.first, preview_files(folder, footage), 0
+    size = _size_for(clip, footage.size.width)
     with ExitStack() as stack:
         writers = {
             label: stack.enter_context(video_writer(paths[label], clip.fps, footage.whole.times, encoding=_QUICK))

@@ -1,20 +1,23 @@
 """The `render` section of the config."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
 from vacetune.errors import UserError
 from vacetune.settings import Mark, Names, Settings
 
 
 class RenderConfig(Settings):
-    """The settings of a long video: how each window continues from the one before, and what is kept of the source."""
+    """The settings of a long video: how its windows continue, what is kept, and what is checked."""
 
     overlap: Annotated[NonNegativeInt, Mark.DECIDES_VIDEOS]  # the frames that a window takes from the last
     anchor: Annotated[bool, Mark.DECIDES_VIDEOS]  # whether to apply `ColourAnchor`
     match_colour: Annotated[bool, Mark.DECIDES_VIDEOS]  # whether to apply `ColourMatch`
     keep: Names = None  # for each look that has no `keep` of its own, whose digest then covers it
+    verify: Literal["warn", "reject", "skip"] | None = None
+    retries: Annotated[int, Field(ge=0, le=100)] = 2
+    limits: dict[str, float | None] = Field(default_factory=dict)  # by the name of a check
 
     def overlap_within(self, length: int) -> int:
         """Returns the overlap for windows of `length` frames, which is 0 for windows of a single frame.

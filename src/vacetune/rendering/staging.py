@@ -28,12 +28,13 @@ class Staging:
 
     folder: RenderFolder
 
-    def file(self, look: str, episode_index: int, camera: str) -> Path:
+    def file(self, look: str, episode_index: int, camera: str, attempt: int) -> Path:
         # Not `.mp4`, so that a search for the render's videos finds each only once.
-        return self.folder.staging_dir / look / episode_name(episode_index) / f"{camera_name(camera)}.m4v"
+        name = f"{camera_name(camera)}.attempt-{attempt}.m4v"
+        return self.folder.staging_dir / look / episode_name(episode_index) / name
 
     def file_of(self, row: ManifestRow) -> Path:
-        return self.file(row.look, row.source_episode_index or 0, row.camera or "")
+        return self.file(row.look, row.source_episode_index or 0, row.camera or "", row.attempt)
 
     def video_of(self, row: ManifestRow) -> StagedVideo:
         return StagedVideo(self.file_of(row), row.video_digest or "")
@@ -73,6 +74,8 @@ class Staging:
     def release(self, row: ManifestRow) -> None:
         """Removes the row's staged video if its dataset holds a second copy of it."""
         staged, placed = self.file_of(row), self.folder.path / row.path
+        if row.episode_index is None or not staged.exists():
+            return
         if placed.suffix == ".parquet":
             with open_video(staged) as (_, stream):
                 is_a_copy = stream.codec_context.name == "png"

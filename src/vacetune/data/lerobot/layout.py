@@ -33,6 +33,7 @@ class NewEpisode:
     prompt: str  # an original's is its caption
     look: str | None = None  # None for an original
     videos: Mapping[str, StagedVideo] = field(default_factory=dict)  # by rendered camera
+    choices: Mapping[str, str] = field(default_factory=dict)  # the options that were drawn for its look's slots
 
 
 class Layout:

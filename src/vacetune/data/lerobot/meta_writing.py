@@ -40,6 +40,7 @@ def write_meta(layout: Layout, folder: Path, written: Written) -> None:
         _write_json(folder / "meta" / "stats.json", statistics.of_dataset(stored))
     origins = (
         {"episode_index": number, "source_episode_index": x.source.episode_index, "look": x.look, "prompt": x.prompt}
+        | ({"choices": x.choices} if x.choices else {})
         for number, x in enumerate(layout.episodes)
     )
     _write_lines(folder / ORIGINS_FILE, origins)

@@ -1,6 +1,8 @@
 """`vacetune render`, which renders every frame of every clip in each look, as a job that can be killed and resumed."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from vacetune.config.schema import RunConfig
 from vacetune.distributed.stop import deferred_stops
@@ -21,9 +23,18 @@ def render(
     Without `experts`, the config's model is used as it was published. Videos go to `order.out`, and `output_dir` is the
     job's own folder.
     """
-    plan = RenderPlan.of(config, experts, order)
-    ranks = plan.ranks
-    ranks.require_shared(order.out, "out")
+    return carry_out(RenderPlan.of(config, experts, order), output_dir)
+
+
+def carry_out(
+    plan: RenderPlan, output_dir: Path, before_the_page: Callable[[], dict[str, Any]] = dict
+) -> list[ManifestRow]:
+    """Does what `render` does, for a plan that is made. Every rank must call it.
+
+    `before_the_page` is called on one rank once the videos are there, and returns more values for the page.
+    """
+    ranks, experts = plan.ranks, plan.experts
+    ranks.require_shared(plan.folder.path, "out")
     with locked(plan.folder.lock_file, "out", ranks), explain_out_of_memory():
         pretrained = Pretrained.open(plan.inputs, ranks, output_dir) if plan.needs_a_model else None
         if experts and pretrained:
@@ -32,4 +43,4 @@ def render(
         job = RenderJob(plan, pretrained)
         with deferred_stops():
             job.run()
-        return ranks.run_on_first(job.finish)
+        return ranks.run_on_first(lambda: job.finish(**before_the_page()))

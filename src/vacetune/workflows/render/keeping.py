@@ -59,30 +59,29 @@ def _id_of(typed: str, ids: Mapping[str, set[int]], look: Look) -> str:
     return str(*ids[name])
 
 
+def videos_without_masks(footage: Sequence[Footage], looks: Sequence[Look], seed: int) -> list[Video]:
+    """Returns every clip in every look. A clip's looks are adjacent, so that they reuse its plates and latents."""
+    return [Video(each, look.for_episode(each.whole.first.episode, seed)) for each in footage for look in looks]
+
+
 def videos_of(footage: Sequence[Footage], looks: Sequence[Look], config: RunConfig, ranks: Ranks) -> list[Video]:
     """Returns every clip in every look, with what it keeps. Every rank must call it.
 
-    A clip's looks are adjacent, so that they reuse its plates and control latents. A clip of which a look would keep
-    nothing is a fault, and `data.on_error=skip` leaves its episode out of that look.
+    A clip of which a look would keep nothing is a fault, and `data.on_error=skip` leaves its episode out of that look.
     """
+    videos = videos_without_masks(footage, looks, config.sampling.seed)
     if not (keeping := [look for look in looks if look.keep]):
-        return [Video(each, look) for each in footage for look in looks]
+        return videos
     masked, dataset = _with_masks(footage, keeping, config, ranks), footage[0].dataset
-    videos = [
-        Video(each, look, Kept(dataset, masked[each.whole.id], look.keep) if look.keep else None)
-        for each in footage
-        for look in looks
-    ]
+    videos = [x._replace(kept=Kept(dataset, masked[x.key[0]], x.look.keep)) if x.look.keep else x for x in videos]
     memo, distinct = Memo(config.cache.dir), {_kind(video): video for video in videos if video.kept}
     own = ranks.shard(list(distinct.values()))
     shards = ranks.run_on_all(lambda: list(prefetch_map(lambda x: (_kind(x), _examined(x, memo)), own, cores())))
     found = dict(pair for shard in shards for pair in shard)
     if moving := list(dict.fromkeys(id for _, ids in found.values() for id in ids)):
         warn(f"The camera moves in {listed(moving)}, where a pasted background will stand still. Use a generated look.")
-    empty = {
-        (x.footage.whole.first.episode, x.look.name): ids for x in videos if x.kept and (ids := found[_kind(x)][0])
-    }
-    left = [video for video in videos if (video.footage.whole.first.episode, video.look.name) not in empty]
+    empty = {(x.episode, x.look.name): ids for x in videos if x.kept and (ids := found[_kind(x)][0])}
+    left = [video for video in videos if (video.episode, video.look.name) not in empty]
     faults = [
         f"{listed(ids)} has an empty mask throughout for what the look {look} keeps."
         for (_, look), ids in empty.items()

@@ -19,14 +19,16 @@ from vacetune.rendering.folder import RenderFolder
 from vacetune.rendering.footage import Footage, Video
 from vacetune.rendering.lerobot_destination import LeRobotDatasets
 from vacetune.rendering.looks import DEFAULT_LOOK, Look, read_looks
+from vacetune.rendering.review import Mode
 from vacetune.runs.record import RunRecord
 from vacetune.storage.memo import Memo
+from vacetune.verification.verdicts import limits_with
 from vacetune.workflows.common.hardware import join_ranks
 from vacetune.workflows.common.inference import keeping_the_control, require_usable
 from vacetune.workflows.common.inputs import Inputs, open_footage
 from vacetune.workflows.common.trained_run import TrainedExperts
 from vacetune.workflows.render.checks import require_a_place, require_suitable
-from vacetune.workflows.render.keeping import videos_of, with_keep_settled
+from vacetune.workflows.render.keeping import videos_of, videos_without_masks, with_keep_settled
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,9 @@ class RenderOrder:
     episodes: tuple[str, ...] | None = None  # names or patterns of those to render; None is all
     merges: bool = False  # write one LeRobot dataset for all looks
     with_originals: bool = True  # a merged dataset also holds the source's own episodes
+
+    def verify_mode(self, config: RunConfig) -> Mode:
+        return config.render.verify or ("reject" if self.merges else "warn")
 
 
 @dataclass(frozen=True)
@@ -58,8 +63,14 @@ class RenderPlan:
     destination: Destination
 
     @classmethod
-    def of(cls, config: RunConfig, experts: TrainedExperts | None, order: RenderOrder) -> "RenderPlan":
-        """Reads the looks, scans the data, checks the job and returns its plan. Every rank must call it."""
+    def of(
+        cls, config: RunConfig, experts: TrainedExperts | None, order: RenderOrder, with_masks: bool = True
+    ) -> "RenderPlan":
+        """Reads the looks, scans the data, checks the job and returns its plan. Every rank must call it.
+
+        Without `with_masks`, no object is tracked, and the plan is good only for its cost.
+        """
+        limits_with(config.render.limits)
         folder, looks = RenderFolder(order.out), read_looks(order.looks_file) if order.looks_file else [DEFAULT_LOOK]
         if order.as_lerobot and not isinstance(config.data, LeRobot):
             raise UserError("format=lerobot copies the actions of one LeRobot dataset. Add data=lerobot data.root=DIR.")
@@ -88,7 +99,11 @@ class RenderPlan:
                 require_suitable(inputs.config, experts.primary.record if experts else None, footage, generated)
         for line in grouped(notices):
             warn(line)
-        videos = videos_of(footage, looks, inputs.config, ranks)
+        videos = (
+            videos_of(footage, looks, inputs.config, ranks)
+            if with_masks
+            else videos_without_masks(footage, looks, config.sampling.seed)
+        )
         return cls(order, inputs, ranks, experts, looks, footage, videos, folder, destination)
 
     @property
@@ -117,7 +132,9 @@ def _destination_and_clips(inputs: Inputs, order: RenderOrder, in_h264: bool) ->
     """
     source = inputs.config.data
     if not (order.as_lerobot and isinstance(source, LeRobot)):
-        return VideoFiles(order.out), whole_clips(inputs.clips)[: order.limit]
+        return VideoFiles(order.out, order.verify_mode(inputs.config) == "reject"), whole_clips(inputs.clips)[
+            : order.limit
+        ]
     selection = Selection.of(source.metadata(), inputs.clips, Memo(inputs.config.cache.dir), order.limit)
     selection.require_complete(may_skip=source.on_error == "skip")
     formats = camera_formats(selection, in_h264)

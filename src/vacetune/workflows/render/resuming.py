@@ -27,7 +27,7 @@ def rows_to_keep(plan: RenderPlan) -> list[ManifestRow]:
     digests = {video.key: video.source_digest for video in plan.videos}
     stale = [row for row in rows if digests.get((row.clip, row.look)) not in (None, row.source_digest)]
     as_first_read = _as_first_read(plan) if any(row.read_by_earlier_rules for row in stale) else {}
-    renewed, misread, deleted, changed = {}, [], [], []
+    renewed, misread, deleted, changed = {}, [], list[ManifestRow](), list[ManifestRow]()
     for row in stale:
         before = as_first_read.get(row.clip) if row.read_by_earlier_rules else None
         if before and before.digest == row.source_digest and _is_read_alike(plan, before, footage[row.clip]):
@@ -37,6 +37,10 @@ def rows_to_keep(plan: RenderPlan) -> list[ManifestRow]:
             misread.append(row)
         else:
             (changed if (folder.path / row.path).exists() else deleted).append(row)
+    # Deleting a video's last attempt stands for its earlier ones too.
+    redone = {row.key[:3] for row in deleted}
+    deleted += [row for row in changed if row.key[:3] in redone]
+    changed = [row for row in changed if row.key[:3] not in redone]
     if changed:
         raise UserError(
             f"{folder.path} holds videos that were made from other footage or captions: "
@@ -52,6 +56,8 @@ def rows_to_keep(plan: RenderPlan) -> list[ManifestRow]:
         )
     gone = {row.key for row in (*misread, *deleted)}
     kept = [renewed.get(row.key, row) for row in rows if row.key not in gone]
+    episodes = {id: whole.first.episode for id, whole in footage.items()}
+    kept = [row.model_copy(update={"episode": episodes.get(row.clip, row.episode)}) for row in kept]
     folder.rewrite(kept)
     plan.destination.withdraw([*misread, *deleted])
     return kept
