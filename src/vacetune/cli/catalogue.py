@@ -51,6 +51,13 @@ COMMANDS = {
         ("partner", "clips", "all_clips"),
         is_inference=True,
     ),
+    "preview": Command(
+        "Render one window of a few episodes in each look, and foretell the whole job",
+        "run=DIR data=bundles data.root=DIR looks=looks.yaml",
+        (),
+        RENDER_ARGUMENTS[:-1],
+        is_inference=True,
+    ),
     "render": Command(
         "Generate every frame of every clip, in each look",
         "run=DIR data=bundles data.root=DIR looks=looks.yaml out=DIR",
@@ -89,7 +96,7 @@ def require_arguments(name: str, typed: set[str]) -> None:
         meant = {
             "run": "resume",
             "resume": "run",
-            "caption": "sampling.prompt" if "run" in command.needs or name == "render" else "data.caption",
+            "caption": "sampling.prompt" if "run" in command.needs or name in ("render", "preview") else "data.caption",
         }
         instead = meant.get(strays[0], "hydra.run.dir" if strays[0] == "out" else None)
         raise UserError(f"`{name}` takes no {strays[0]}=. " + (f"Did you mean {instead}=?" if instead else example))

@@ -30,7 +30,7 @@ def views_of(plates: Plates, channels: tuple[str, ...] = ()) -> dict[str, np.nda
 def labelled_rows(views: Mapping[str, np.ndarray], indices: range | list[int], width: int) -> Iterator[np.ndarray]:
     """Yields an image for each frame index: the views side by side under their labels, each `width` pixels wide."""
     for index in indices:
-        yield np.hstack([_panel(video[min(index, len(video) - 1)], label, width) for label, video in views.items()])
+        yield np.hstack([labelled(video[min(index, len(video) - 1)], label, width) for label, video in views.items()])
 
 
 def contact_sheet(plates: Plates, channels: tuple[str, ...], width: int = 176) -> np.ndarray:
@@ -47,7 +47,8 @@ def with_ids(frame: np.ndarray, ids: np.ndarray) -> np.ndarray:
     return (frame * (1 - opacity) + colours * opacity).round().astype(np.uint8)
 
 
-def _panel(frame: np.ndarray, label: str, width: int) -> np.ndarray:
+def labelled(frame: np.ndarray, label: str, width: int) -> np.ndarray:
+    """Returns a frame at that width, under its label and within a border."""
     size = width, max(2, round(frame.shape[0] * width / frame.shape[1] / 2) * 2)
     method = cv2.INTER_AREA if width < frame.shape[1] else cv2.INTER_NEAREST_EXACT
     frame = cv2.resize(np.ascontiguousarray(frame), size, interpolation=method)
