@@ -3,10 +3,18 @@ BIN := .venv/bin
 READY := .venv/.installed
 LEROBOT := .env-lerobot/.installed
 
-.PHONY: train test test-all test-long test-full-size test-cluster test-lerobot test-downloads test-browser lint gpu-check
+DEMO := outputs/restyle-$(shell date +%Y-%m-%d-%H%M%S)
+
+.PHONY: train restyle test test-all test-long test-full-size test-cluster test-lerobot test-downloads test-browser lint gpu-check
 
 train: $(READY)
 	$(BIN)/python train.py $(ARGS)
+
+restyle: $(READY)
+	$(BIN)/python scripts/record_demo.py $(DEMO)
+	$(BIN)/vacetune train task=restyle data=lerobot data.root=$(DEMO)/robot \
+		'data.mask_features=[observation.images.top_ids]' hydra.run.dir=$(DEMO)/run $(ARGS)
+	$(BIN)/vacetune render run=$(DEMO)/run looks=$(DEMO)/looks.yaml format=lerobot merge=true out=$(DEMO)/restyled
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadscope -m "not (long or full_size or cluster or lerobot or download or browser)" $(ARGS)

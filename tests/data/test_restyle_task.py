@@ -14,6 +14,7 @@ from vacetune.wan.encoders.video import VideoEncoder
 
 GREY = (120, 120, 120)
 WORDS = [*BUNDLES, "task=restyle", "augment=none", "cache.variants=40"]
+EVENLY = ["task.keep_probability=0.5", "task.tint_probability=0.5"]
 
 
 def grey_room():
@@ -24,7 +25,7 @@ def grey_room():
 
 
 def test_background_and_reference_are_tinted_alike_and_the_foreground_is_given_as_it_is():
-    foreground, opened, kinds = grey_room(), inputs(*WORDS), set()
+    foreground, opened, kinds = grey_room(), inputs(*WORDS, *EVENLY), set()
     plain = opened.dataset[opened.dataset.plain_recipe(opened.clips[0])]
     for recipe in opened.plan.recipes(range(1, 9)):
         task, found = recipe.task, opened.dataset[recipe]

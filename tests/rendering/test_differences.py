@@ -150,7 +150,8 @@ def test_a_changed_setting_of_a_mixs_member_is_refused(continuing):
 
 def test_text_that_yaml_cuts_at_a_hash_is_said_and_a_comment_is_not(continuing):
     episode(frames=5)
-    text = render(continuing, looks("- name: a  # the first\n  prompt: Arm #2 in a shop.\n- {name: b, prompt: 'A #3'}"))
+    typed = looks("- name: a  # the first\n  prompt: Arm #2 in a shop.\n- {name: b, prompt: 'A #3'}")
+    text = render(continuing, typed, "render.verify=skip")
     assert re.findall("Warning: .*", text) == [text[text.index("Warning") :].partition("\n")[0]]
     assert "line 2: YAML takes `#2 in a shop.` for a comment" in text and "quotes" in text
 

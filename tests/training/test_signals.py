@@ -117,7 +117,7 @@ def test_a_signal_to_a_rank_that_has_no_work_reaches_the_one_that_has(continuing
 
 
 def stopped_in_the_scan(words):
-    inputs.scan_dataset = lambda *_: os.kill(os.getpid(), signal.SIGUSR1) or time.sleep(60)
+    inputs.scan_dataset = lambda *_, **__: os.kill(os.getpid(), signal.SIGUSR1) or time.sleep(60)
     cli.main(["train", *words])
 
 

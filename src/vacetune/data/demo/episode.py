@@ -13,7 +13,7 @@ SIZE = Size(80, 120)
 # Hues turn with the id: the miniature can learn that in a minute, and not an arbitrary table.
 LOOKS = {1: (245, 140, 25), 2: (230, 35, 40), 4: (200, 40, 210), 6: (50, 70, 240), 8: (40, 225, 225)}
 _BONE_LENGTH = 0.68
-_UP = np.array([0.0, 0.0, 1.0])
+UP = np.array([0.0, 0.0, 1.0])
 
 
 class Episode:
@@ -25,16 +25,9 @@ class Episode:
     def __init__(self, seed: int, number: int, looks_follow_ids: bool = True) -> None:
         rng = generator("demo", seed, number)
         self.camera = Camera(np.array([0, -1.9, 1.55]) + rng.uniform(-0.15, 0.15, 3), np.array([0, 0.1, 0.35]), SIZE)
-        self.room = [
-            Part(
-                Block(np.array([0, 0, -0.1]), np.array([4, 0.95, 0.1])),
-                0,
-                rng.uniform(90, 190) + rng.uniform(-25, 25, 3),
-            ),
-            Part(
-                Block(np.array([0, 1.7, 0]), np.array([9, 0.1, 9])), 0, rng.uniform(70, 200) + rng.uniform(-30, 30, 3)
-            ),
-        ]
+        self.room = room_of(
+            rng.uniform(90, 190) + rng.uniform(-25, 25, 3), rng.uniform(70, 200) + rng.uniform(-30, 30, 3)
+        )
         self.ids = rng.permutation([id for id in LOOKS if id > 1])[:3].tolist()
         self.radii, self.is_ball = rng.uniform(0.2, 0.27, 3), rng.random(3) < 0.6
         across = rng.permutation([-0.62, 0, 0.62]) + rng.uniform(-0.06, 0.06, 3)
@@ -62,23 +55,31 @@ class Episode:
 
     def _parts(self, time: float) -> list[Part]:
         places = self.places.copy()
-        places[0] += self.carry * time + 0.1 * np.sin(np.pi * time) * _UP
+        places[0] += self.carry * time + 0.1 * np.sin(np.pi * time) * UP
         parts = list(self.room)
         for id, place, radius, is_ball in zip(self.ids, places, self.radii, self.is_ball, strict=True):
             solid: Solid = Capsule(place, place, radius) if is_ball else Block(place, np.full(3, 0.85 * radius))
             parts.append(Part(solid, id, self.colours[id]))
-        return parts + [Part(bone, 1, self.colours[1]) for bone in self._arm(places[0] + self.radii[0] * _UP)]
+        return parts + [Part(bone, 1, self.colours[1]) for bone in arm_of(self.base, places[0] + self.radii[0] * UP)]
 
-    def _arm(self, grip: np.ndarray) -> list[Capsule]:
-        """Returns the capsules of an arm that reaches the point `grip`, by two bones of fixed length, elbow up."""
-        shoulder, wrist = self.base + 0.25 * _UP, grip + 0.15 * _UP
-        reach = wrist - shoulder
-        bend = _UP - reach * reach[2] / (reach @ reach)
-        rise = np.sqrt(max(_BONE_LENGTH**2 - reach @ reach / 4, 0))
-        elbow = shoulder + reach / 2 + bend / np.linalg.norm(bend) * rise
-        return [
-            Capsule(self.base, shoulder, 0.16),
-            Capsule(shoulder, elbow, 0.11),
-            Capsule(elbow, wrist, 0.09),
-            Capsule(wrist, grip, 0.07),
-        ]
+
+def room_of(table_colour: np.ndarray, wall_colour: np.ndarray) -> list[Part]:
+    return [
+        Part(Block(np.array([0, 0, -0.1]), np.array([4, 0.95, 0.1])), 0, table_colour),
+        Part(Block(np.array([0, 1.7, 0]), np.array([9, 0.1, 9])), 0, wall_colour),
+    ]
+
+
+def arm_of(base: np.ndarray, grip: np.ndarray) -> list[Capsule]:
+    """Returns the capsules of an arm that reaches the point `grip`, by two bones of fixed length, elbow up."""
+    shoulder, wrist = base + 0.25 * UP, grip + 0.15 * UP
+    reach = wrist - shoulder
+    bend = UP - reach * reach[2] / (reach @ reach)
+    rise = np.sqrt(max(_BONE_LENGTH**2 - reach @ reach / 4, 0))
+    elbow = shoulder + reach / 2 + bend / np.linalg.norm(bend) * rise
+    return [
+        Capsule(base, shoulder, 0.16),
+        Capsule(shoulder, elbow, 0.11),
+        Capsule(elbow, wrist, 0.09),
+        Capsule(wrist, grip, 0.07),
+    ]

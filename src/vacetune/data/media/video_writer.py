@@ -41,12 +41,12 @@ PNG = Encoding("png", {"compression_level": "2", "pred": "up"}, "rgb24")
 PNG_RATE = 30  # such videos only hold images, so any rate does
 
 
-def write_video(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
+def write_video(path: Path, frames: Iterable[np.ndarray], fps: float, encoding: Encoding | None = None) -> None:
     """Writes uint8 frames, H x W x 3 or H x W, as a video.
 
-    `.mkv` is lossless FFV1, and `.mp4` is H.264 that browsers play. The same frames always give the same bytes.
+    By default `.mkv` is lossless FFV1, and `.mp4` is H.264 that browsers play. The same frames give the same bytes.
     """
-    with video_writer(path, fps) as add:
+    with video_writer(path, fps, encoding=encoding) as add:
         for frame in frames:
             add(frame)
 
