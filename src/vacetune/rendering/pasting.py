@@ -21,6 +21,7 @@ from vacetune.wan.settings import SamplingConfig
 _FRAMES_BETWEEN_STOPS = 50
 # The camera is judged by the corners outside the mask, on a few frames of this width.
 _WIDTH, _SAMPLES, _LEAST_CORNERS = 256, 12, 8
+_LEAST_CONTRAST = 1e-4  # of a corner; on a plain wall, the best ones are only the codec's noise
 _MOVED = 0.01  # of the width
 
 
@@ -60,7 +61,7 @@ def camera_moves(kept: Kept, camera: int) -> bool:
 
 def _median_shift(one: np.ndarray, other: np.ndarray, where: np.ndarray) -> float:
     """Returns how far the corners of one grey frame, at places `where`, have moved in the other. 0 if they are few."""
-    corners = cv2.goodFeaturesToTrack(one, 200, 0.02, 6, mask=where)
+    corners = cv2.goodFeaturesToTrack(one, 200, 0.02, 6, mask=where & (cv2.cornerMinEigenVal(one, 7) > _LEAST_CONTRAST))
     if corners is None or len(corners) < _LEAST_CORNERS:
         return 0
     moved, is_found, _ = cv2.calcOpticalFlowPyrLK(one, other, corners, corners.copy())

@@ -27,11 +27,13 @@ def sheet_of(
     written, columns = {row.key[:3]: row for row in rows}, []
     for id, each in footage.items():
         middle, own = each.whole.frames // 2, [by_key.get((id, look)) for look in looks]
-        source = _source_frame(each, middle)
         for camera, output in enumerate(each.outputs):
             size = Size(round(_WIDTH * output.clip.size.height / output.clip.size.width), _WIDTH)
             panels: list[tuple[str, np.ndarray | None]] = [
-                (f"{each.whole.first.episode} {(output.clip.camera or '').rpartition('.')[2]}", source[output.region])
+                (
+                    f"{each.whole.first.episode} {(output.clip.camera or '').rpartition('.')[2]}",
+                    _source_frame(each, camera, middle),
+                )
             ]
             for what in keeps:
                 kept = next((video.kept for video in own if video and video.kept and video.kept.what == what), None)
@@ -47,7 +49,11 @@ def sheet_of(
     return np.hstack([np.vstack([np.pad(x, ((0, height - len(x)), (0, 0), (0, 0))) for x in own]) for own in columns])
 
 
-def _source_frame(footage: Footage, index: int) -> np.ndarray:
-    """Returns one frame of the footage's target, or of its control if it has none."""
-    (frame,) = frames_of(footage.dataset, footage.whole.cut(range(index, index + 1)), footage.size)
-    return frame.get("target", frame["control"])
+def _source_frame(footage: Footage, camera: int, index: int) -> np.ndarray:
+    """Returns one frame of a camera's target at its own size, or of its control if it has none."""
+    moment = footage.whole.cut(range(index, index + 1))
+    ((grid, indices),) = moment.pieces
+    if "target" in (clip := grid.tiles[camera] if grid.tiles else grid).layers:
+        return next(iter(footage.dataset.read(clip, frozenset({"target"}), indices)))["target"]
+    (frame,) = frames_of(footage.dataset, moment, footage.size)
+    return frame["control"][footage.outputs[camera].region]
