@@ -68,7 +68,10 @@ class WandbRun:
 
             media: dict[str, Any] = {f"samples/{path.stem}": wandb.Video(str(path), format="mp4") for path in videos}
             if images:
-                media["plates"] = [wandb.Image(pixels, caption=caption) for pixels, caption in images]
+                # W&B wants one size, and a sample with a mask has one more row.
+                size = np.max([pixels.shape for pixels, _ in images], axis=0)
+                padded = ((np.pad(x, [(0, more) for more in size - x.shape]), caption) for x, caption in images)
+                media["plates"] = [wandb.Image(pixels, caption=caption) for pixels, caption in padded]
             # W&B's own step follows ours wherever it can. A row that it has passed takes its next step.
             own_step = step if step >= self._first_step else None
             self._run.log({**values, **media, STEP_AXIS: step}, step=own_step)
