@@ -21,13 +21,16 @@ def labelled(video: np.ndarray, label: str) -> np.ndarray:
 
 
 if __name__ == "__main__":
-    model, episode = vacetune.load(sys.argv[1]), Episode(1, 1)  # a run of `vacetune train task=episodes`
+    model, episode = vacetune.load(sys.argv[1]), Episode(1, 1)  # a run of `vacetune train task=restyle`
     video = episode.video(FRAMES)
     layers = {name: video[name] for name in Composite.channels}
     frames = (dict(zip(layers, each, strict=True)) for each in zip(*layers.values(), strict=True))
     control = np.stack([Composite(renormalize=False).draw(frame, SIZE, 8) for frame in frames])
     rows = [labelled(video["target"], f"source, {FRAMES} frames"), labelled(control, "control")]
+    keep = np.isin(video["seg"], [1, episode.ids[0]])  # the arm, and the ball that it carries
     for number, room in enumerate(OTHER_ROOMS, 1):
-        rendered = model.generate(layers, episode.caption, reference=Episode(1, room).plate())
-        rows.append(labelled(rendered, f"look {number}"))
+        rendered = model.generate(
+            layers | {"rgb": video["target"]}, episode.caption, Episode(1, room).plate(), keep=keep
+        )
+        rows.append(labelled(rendered, f"look {number}, with the arm and the ball kept"))
     write_still(Path(__file__).parents[1] / "docs/long-render.png", np.vstack(rows))

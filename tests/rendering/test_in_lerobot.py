@@ -1,35 +1,18 @@
 """lerobot itself, in the environment that `make test-lerobot` installs, on the datasets that we write."""
 
-import json
-import os
-import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.support.cli import QUICK, ROOT, train
+from tests.support.cli import QUICK, train
 from tests.support.episodes import manifest, render
 from tests.support.lerobot import TOP, WRIST, dataset, pictures_of, rows_of
+from tests.support.lerobot_itself import SMALL_ACT, lerobot
 from tests.support.recordings import Recording, actions, record, serial_of
 
 pytestmark = pytest.mark.lerobot
 DECODERS = ("pyav", "torchcodec")
-SMALL_ACT = [
-    *("--policy.type=act", "--policy.device=cpu", "--policy.push_to_hub=false", "--trackio.enable=false"),
-    *("--policy.pretrained_backbone_weights=null", "--policy.dim_model=32", "--policy.dim_feedforward=32"),
-    *("--policy.chunk_size=3", "--policy.n_action_steps=3", "--steps=3", "--batch_size=4", "--num_workers=0"),
-    *("--log_freq=1", "--output_dir=policy"),
-]
-
-
-def lerobot(version, *jobs):
-    home = Path(os.environ.get("VACETUNE_LEROBOT", ROOT / ".env-lerobot"))
-    environment = os.environ | {"PYTHONPATH": str(home / version), "HF_HOME": str(Path("hf").absolute())}
-    command = [home / "bin/python", ROOT / "tests/lerobot_oracle/use.py", json.dumps(jobs)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stderr
 
 
 def assert_rows_have_their_pictures(name, expected, decoders=DECODERS):

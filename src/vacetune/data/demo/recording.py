@@ -52,7 +52,8 @@ def record(root: Path, grasps: Iterable[Grasp]) -> None:
     _write_table(root / f"data/{_FIRST_FILE}.parquet", {x: _column(x, every[x]) for x in every if x != RGB})
     _write_table(root / f"meta/episodes/{_FIRST_FILE}.parquet", {key: [row[key] for row in rows] for key in rows[0]})
     # lerobot reads the tasks with pandas, and wants their texts as the index.
-    as_index = {"index_columns": ["task"], "columns": [], "column_indexes": []}
+    texts = {"name": "task", "field_name": "task", "pandas_type": "unicode", "numpy_type": "object", "metadata": None}
+    as_index = {"index_columns": ["task"], "columns": [texts], "column_indexes": []}
     _write_table(root / "meta/tasks.parquet", {"task_index": [0], "task": [CAPTION]}, {"pandas": json.dumps(as_index)})
     statistics = {name: pooled([_statistics(each[name]) for each in episodes]) for name in every}
     write_text(root / "meta/stats.json", json.dumps(statistics))
