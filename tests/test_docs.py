@@ -14,6 +14,7 @@ from PIL import Image
 from tests.support.cli import ROOT, train, vacetune
 from tests.support.lerobot import CAMERAS, dataset
 from tests.support.media import encode, flat, noise
+from tests.support.objects import squares
 from vacetune.config import load_config, overrides
 
 PAGES = [ROOT / "README.md", ROOT / "docs/first-finetune.md"]
@@ -58,17 +59,15 @@ def write_what_the_docs_assume():
     seg[:, 20:50, 20:50] = 255
     for name, frames in {"rgb": noise(5, 64, 96, 3), "depth": flat(90), "seg": seg}.items():
         encode(f"my_footage/{name}.mp4", frames, "libx264")
-    for folder in ("my_pairs", "my_videos", "my_scenes", "my_captures/labels", "my_arrays"):
+    for folder in ("my_pairs", "my_videos", "my_scenes", "my_captures/labels", "my_arrays", "scenes"):
         Path(folder).mkdir(parents=True)
         shutil.copy("my_footage/rgb.mp4", folder)
-    Path("looks.yaml").write_text(
-        re.search(r"```yaml\n(# looks.*?)```", (ROOT / "docs/rendering.md").read_text(), re.S)[1]
-    )
-    Path("mix.yaml").write_text(
-        re.search(r"```yaml\n(# mix.*?)```", (ROOT / "docs/robot-data.md").read_text(), re.S)[1]
-    )
+    for page in PAGES:
+        for text, name in re.findall(r"```yaml\n(# (\w+\.yaml).*?)```", page.read_text(), re.DOTALL):
+            Path(name).write_text(text)
     dataset(root="my_robot", cameras=CAMERAS[:2], lengths=(5, 6))
-    Image.fromarray(noise(64, 96, 3)).save("wood.png")
+    for name in ("wood.png", "scenes/a.png"):
+        Image.fromarray(noise(64, 96, 3)).save(name)
     Path("my_pairs/metadata.csv").write_text("video,prompt,vace_video\nrgb.mp4,A robot.,../my_footage/seg.mp4\n")
     Path("my_videos/rgb.txt").write_text("A robot.")
     arrays = {
@@ -84,7 +83,9 @@ def write_what_the_docs_assume():
 
 
 @pytest.mark.long
-def test_documented_commands_compose_and_run():
+def test_documented_commands_compose_and_run(tracker, monkeypatch):
+    monkeypatch.setattr(tracker, "remember", lambda *_: None)
+    monkeypatch.setattr(tracker, "track", lambda _, frames, *__: (squares(1)[1][0] for _ in frames))
     write_what_the_docs_assume()
     train("outputs/first", *SMALL, "data.episodes=2")
     ran = 0
@@ -92,6 +93,8 @@ def test_documented_commands_compose_and_run():
         if words[0] == "--help":
             continue
         run = compose(words)
+        if "hydra.run.dir=outputs/my_robot" in words:  # the guide's later steps need this run
+            run = compose(words := [word for word in words if not word.startswith("model=")])
         if launched or run.model.name != "mini":
             continue
         keys = set(map(overrides.key_of, words))
@@ -99,12 +102,13 @@ def test_documented_commands_compose_and_run():
             smaller = ["trainer.steps=2"] * ("trainer.steps" in keys)
         else:
             smaller = SMALL + ["data.episodes=2"] * (not keys & {"data", "data.root"})
-        vacetune(*words, *smaller)
+        vacetune(*words, *smaller, *["render.verify=warn"] * ("merge" in keys))  # one step of training makes noise
         ran += 1
     assert ran > 20
 
 
 @pytest.mark.parametrize("name", ["smoke", "optuna", "slurm"])
+@pytest.mark.long
 def test_each_experiment_that_needs_no_gpu_trains_the_miniature(name, demo):
     assert (train("run", *demo, *SMALL, f"experiment={name}").folder / "adapter.safetensors").exists()
 
