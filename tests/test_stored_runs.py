@@ -59,6 +59,7 @@ def test_the_fixtures_name_every_class_of_the_first_release():
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.long
 def test_a_stored_run_samples_exports_and_resumes(stored, name):
     run_in("samples", "sample", f"run=runs/{name}")
     assert list(Path("samples").rglob("*.mp4"))

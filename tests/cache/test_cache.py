@@ -134,6 +134,7 @@ def test_a_cache_that_is_deleted_during_a_run_is_mended_in_one_pass_with_no_deno
     assert column("run", "val/loss") == column(finished, "val/loss")
 
 
+@pytest.mark.long
 def test_a_cache_that_keeps_nothing_stops_the_run_with_the_cause(demo, monkeypatch):
     monkeypatch.setattr(TensorStore, "put", lambda *_: None)
     assert "deleted or damaged while" in train("run", *demo, "cache.dir=cache", status=1).text

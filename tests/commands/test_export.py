@@ -103,6 +103,7 @@ def test_comfyui_names_are_the_published_ones_under_diffusion_model(runs):
 
 
 @pytest.mark.parametrize(("kind", "format"), [("lora", "merged"), ("full", "merged"), ("full", "comfyui")])
+@pytest.mark.long
 def test_whole_weights_load_in_place_of_the_base(runs, kind, format, short):
     out, pipe = export(runs[kind], format, "out" if format == "merged" else "out.safetensors"), stock_pipeline()
     pipe.dit, pipe.vace = stock_denoiser(out / "diffusion_pytorch_model.safetensors" if out.is_dir() else out)

@@ -20,6 +20,7 @@ def report():
     return json.loads(Path("preflight/preflight.json").read_text())
 
 
+@pytest.mark.long
 def test_the_windows_and_the_videos_size_are_those_of_the_job(continuing):
     episode(frames=14)
     episode("ep1", 9, 1)
@@ -63,6 +64,7 @@ def test_a_published_model_is_foretold_with_no_download():
     assert report()["disk_gb_by_use"]["weights"] > 15 and 11 < report()["peak_memory_gb"] < 24
 
 
+@pytest.mark.long
 def test_with_no_run_the_model_renders_as_an_adapter_of_no_strength_would(continuing):
     episode(frames=9)
     assert "with no adapter" in vacetune("render", *DATA, "out=base", "sampling.steps=2", "seed=3").text

@@ -121,6 +121,7 @@ def test_a_missing_or_wrong_model_is_refused():
     assert "lacks weights" in train("a", *QUICK, *VIDEOS, model, status=1).text
 
 
+@pytest.mark.long
 def test_depth_keeps_its_range_over_thousands_of_frames_where_the_first_version_faded():
     true, rng = np.linspace(1, 2, 16, dtype="f4")[:, None] + np.zeros((16, 16), "f4"), np.random.default_rng(0)
     frames, maps = np.zeros((3000, 16, 16, 3), np.uint8), true * rng.normal(1, 0.05, (3000, 16, 16)).astype("f4")
@@ -141,6 +142,7 @@ def test_the_maps_of_a_model_with_a_wide_input_keep_its_detail():
     assert widths == [640, 728]
 
 
+@pytest.mark.long
 def test_depth_of_the_earlier_rules_is_made_again_but_not_for_their_runs(estimated):
     videos()
     words = [*QUICK, *VIDEOS, depth_model(), "validation.every=0"]
@@ -151,6 +153,7 @@ def test_depth_of_the_earlier_rules_is_made_again_but_not_for_their_runs(estimat
     assert len(estimated) == 20 and not np.array_equal(decode(old), decode(new))
 
 
+@pytest.mark.long
 def test_generate_estimates_depth_from_rgb_as_render_does_also_for_an_exported_file():
     videos()
     train("run", *QUICK, *VIDEOS, depth_model(), "validation.every=0", "sampling.steps=1", "task=episodes")

@@ -99,6 +99,7 @@ def test_a_faulty_mix_is_refused_with_its_source_and_cause(text, words, cause):
     assert re.search(cause, train("run", *QUICK, *MIX, *words, status=1).text)
 
 
+@pytest.mark.long
 def test_episodes_are_held_out_by_name_or_pattern():
     for name in ("007", "take_1", "take_2", "other"):
         bundle(window(name))

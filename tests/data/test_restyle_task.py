@@ -56,6 +56,7 @@ def test_data_with_no_reference_takes_its_own_frames_and_is_told_that_it_has_no_
 
 
 @pytest.mark.parametrize("followed", [0, 0.5])
+@pytest.mark.long
 def test_evaluate_reports_the_fraction_of_a_changed_reference_that_appears(monkeypatch, followed):
     grey_room()
     train("run", *QUICK, *WORDS[:-1], "validation.every=0", "sampling.steps=1")

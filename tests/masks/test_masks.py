@@ -25,6 +25,7 @@ def masks(*words, status=0):
     return run_in("out", "masks", *words, status=status).text
 
 
+@pytest.mark.long
 def test_a_mark_serves_each_clip_of_its_camera_which_is_tracked_once_by_content_for_every_command(tracker):
     words, truth = marked_footage()
     masks(*words)

@@ -81,6 +81,7 @@ def test_statistics_that_the_source_lacks_are_measured_for_every_feature(restyle
     assert np.ravel(last[WRIST]["mean"]) == pytest.approx(pictures_of("robot", 1, WRIST).mean() / 255)
 
 
+@pytest.mark.long
 def test_quantiles_are_of_all_rows_or_of_an_even_sample(restyle, monkeypatch):
     stored = {"action": {name: [0, 0] for name in ("min", "max", "mean", "std", "q10", "q90")}}
     (record([Recording(40)] * 3) / "meta/stats.json").write_text(json.dumps(stored))
@@ -114,6 +115,7 @@ def mend_the_rate():
     ],
     ids=["actions", "no meta", "no dataset", "no staging", "no manifest", "an edited copy", "a look less"],
 )
+@pytest.mark.long
 def test_assembling_again_needs_no_pass_and_gives_what_a_fresh_job_would(restyle, change):
     record([Recording()] * 2)
     restyle("merge=true", looks(TWO))
@@ -122,6 +124,7 @@ def test_assembling_again_needs_no_pass_and_gives_what_a_fresh_job_would(restyle
     assert_is_as_fresh(restyle, "merge=true", "looks=looks.yaml")
 
 
+@pytest.mark.long
 def test_rows_whose_times_were_mended_keep_their_rendered_frames(restyle):
     record([Recording()] * 2, qp="0")
     restyle()
@@ -132,6 +135,7 @@ def test_rows_whose_times_were_mended_keep_their_rendered_frames(restyle):
 
 
 @pytest.mark.parametrize("images", [False, True])
+@pytest.mark.long
 def test_a_job_grows_and_shrinks_and_keeps_what_is_finished(restyle, images):
     dataset(lengths=(7, 8), images=images)
     restyle("episodes=[1]")
@@ -146,6 +150,7 @@ def test_a_job_grows_and_shrinks_and_keeps_what_is_finished(restyle, images):
     assert_is_as_fresh(restyle, "merge=true")
 
 
+@pytest.mark.long
 def test_changed_frames_are_refused_by_name_until_their_video_is_deleted(restyle):
     record([Recording(), Recording()], qp="0")
     restyle()
@@ -160,6 +165,7 @@ def test_changed_frames_are_refused_by_name_until_their_video_is_deleted(restyle
 
 
 @pytest.mark.parametrize("kind", ["links", "no links", "images"])
+@pytest.mark.long
 def test_the_disk_holds_each_video_once(restyle, monkeypatch, kind):
     dataset(cameras=(TOP, WRIST), images=kind == "images")
     if kind == "no links":
@@ -174,6 +180,7 @@ def test_the_disk_holds_each_video_once(restyle, monkeypatch, kind):
     assert all(path.stat().st_nlink == 1 for path in Path("robot").rglob("*.mp4"))
 
 
+@pytest.mark.long
 def test_a_full_disk_during_assembly_leaves_the_last_dataset_and_every_video(restyle, monkeypatch):
     record([Recording()] * 2)
     restyle("clips=1")
@@ -190,6 +197,7 @@ def killed_in_the_assembly(words):
     driver.render(words)
 
 
+@pytest.mark.long
 def test_a_kill_during_assembly_leaves_no_dataset_and_loses_no_video(restyle):
     record([Recording()] * 2)
     words = ["data=lerobot", "data.root=robot", "control=gray", "sampling.steps=1", "frames.count=9", "format=lerobot"]

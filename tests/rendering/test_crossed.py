@@ -6,6 +6,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import pytest
 from PIL import Image
 
 from tests.support.cli import vacetune
@@ -34,6 +35,7 @@ def window_by_diffsynth(pipe, control, mask, reference, number):
     return ((video[0].permute(1, 2, 3, 0).numpy() + 1) * 127.5).round().clip(0, 255).astype(np.uint8)
 
 
+@pytest.mark.long
 def test_a_guided_grid_of_three_anchored_windows_from_a_subset_is_what_diffsynth_makes():
     dataset(lengths=(6, 13, 7), cameras=(TOP, WRIST), images=True)
     edit_episodes(lambda rows: rows[0].update(length=5))

@@ -55,6 +55,7 @@ def test_each_difference_gives_one_warning_and_none_gives_none(grid, words, caus
     assert [cause in line for line in found] == [True] * bool(cause), found
 
 
+@pytest.mark.long
 def test_an_untiled_image_is_given_to_each_tile_and_a_tiled_one_to_the_grid(grid, monkeypatch):
     seen, real = [], VideoEncoder.encode_references
     monkeypatch.setattr(VideoEncoder, "encode_references", lambda vae, x: seen.extend(x) or real(vae, x))
@@ -76,6 +77,7 @@ def test_the_reference_that_plates_writes_is_known_to_be_tiled(cameras):
 
 
 @pytest.mark.parametrize("is_exported", [True, False])
+@pytest.mark.long
 def test_a_grids_adapter_carries_its_cameras_and_generates_what_render_does(grid, is_exported):
     if is_exported:
         cli.vacetune("export", f"run={grid}", "format=diffusers", "out=lora.safetensors")
@@ -133,6 +135,7 @@ def test_load_gives_the_errors_of_the_command_line(grid, word):
     assert str(error.value) in cli.vacetune("sample", f"run={grid}", word, status=1).text
 
 
+@pytest.mark.long
 def test_data_that_lacks_the_trained_control_gets_advice_that_keeps_it(demo):
     train("run", *demo, *QUICK, "control=depth", "validation.every=0")
     dataset()
@@ -140,6 +143,7 @@ def test_data_that_lacks_the_trained_control_gets_advice_that_keeps_it(demo):
     assert "so estimate depth with data.depth_model, or give finished" in text and "control=adaptive" not in text
 
 
+@pytest.mark.long
 def test_a_changed_setting_of_a_mixs_member_is_refused(continuing):
     bundle(window(root="sim"), plate=None)
     for frame, status in (("first", 0), ("last", 1)):

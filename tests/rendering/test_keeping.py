@@ -69,6 +69,7 @@ def test_a_grid_of_chained_windows_keeps_the_very_pixels_and_each_look_its_own(m
     assert len(controls) == 6 and np.array_equal(controls[2].vace_mask == 0, ids[:5] > 0)
 
 
+@pytest.mark.long
 def test_joined_bundles_keep_ids_that_their_control_does_not_need_and_generate_agrees(demo):
     cli.train("run", *demo, *cli.QUICK, "control=depth", "task=episodes", "validation.every=0")
     layers = episode(cuts=[(0, 7), (5, 14)])
@@ -112,6 +113,7 @@ def test_tracked_objects_are_kept_by_name_and_a_moving_camera_is_said(tracker, p
     assert ("The camera moves in a, b" in text) == bool(pan)
 
 
+@pytest.mark.long
 def test_an_empty_mask_is_a_fault_of_the_looks_that_keep_it():
     masked_dataset(empty=[0])
     words = [*ROBOT, "out=out", "sampling.steps=1", "frames.count=9", looks("- name: a\n- {name: b, keep: foreground}")]

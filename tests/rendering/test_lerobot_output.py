@@ -105,6 +105,7 @@ def test_a_subset_is_renumbered_and_mapped_to_its_source(run, echo, version):
         assert found[WRIST]["mean"][0] == [[pytest.approx((8 * 40 + 9 * 80) / 17 / 255)]]
 
 
+@pytest.mark.long
 def test_a_grid_is_cut_apart_again(run, echo):
     dataset(cameras=CAMERAS)
     render(run, *AS_LEROBOT, "data.grid=true", echo)

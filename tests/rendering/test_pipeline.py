@@ -66,6 +66,7 @@ def test_the_next_video_is_read_and_the_last_written_while_the_device_works(cont
     ],
     ids=["reader", "device", "writer"],
 )
+@pytest.mark.long
 def test_an_error_in_any_thread_keeps_the_finished_videos_and_leaves_nothing_else(
     continuing, monkeypatch, owner, name, error, cause
 ):
@@ -77,6 +78,7 @@ def test_an_error_in_any_thread_keeps_the_finished_videos_and_leaves_nothing_els
     assert "1 of 3 videos are already done" in render(continuing)
 
 
+@pytest.mark.long
 def test_a_clip_is_decoded_once_for_all_its_looks_and_its_previews(continuing, monkeypatch):
     episode(frames=11)
     draws = counting(monkeypatch, PlateDataset, "draw")

@@ -96,6 +96,7 @@ def test_a_failed_video_is_tried_again_and_then_left_out_until_a_person_accepts_
     assert "line 1 names default/episode_00000O, which is no render here" in render(*MERGED, status=1)
 
 
+@pytest.mark.long
 def test_under_warn_every_video_is_kept_and_a_later_reject_goes_on_from_its_verdicts(render):
     moving_dataset()
     assert "3 of 3 episodes accepted; 2 of them failed" in render(bad=BAD)
@@ -128,6 +129,7 @@ def test_an_episodes_cameras_are_left_out_together(render, grid):
     assert sorted(path.parent.name for path in Path("out").rglob("*.mp4")) == ["episode_000000"] * 2
 
 
+@pytest.mark.long
 def test_a_job_whose_renders_all_fail_warns_early_writes_no_dataset_and_exits_with_an_error(render):
     moving_dataset()
     text = render(*MERGED, "render.retries=1", bad=["episode"], status=1)
@@ -151,6 +153,7 @@ def test_a_killed_job_ends_with_the_same_attempts_and_dataset_on_two_ranks(rende
     assert manifest() == manifest("unbroken") and files("out/merged") == files("unbroken/merged")
 
 
+@pytest.mark.long
 def test_choices_give_each_episode_a_scene_that_its_cameras_share_and_that_is_recorded(restyle):
     dataset(lengths=[3] * 6, cameras=(TOP, WRIST))
     Path("walls").mkdir()
@@ -238,6 +241,7 @@ def test_a_page_of_1500_videos_lays_out_a_few_at_a_time():
     assert path.stat().st_size < 2e6
 
 
+@pytest.mark.long
 def test_preview_shows_the_busiest_window_of_a_few_episodes_in_every_look_and_the_whole_jobs_cost(tracker):
     words, truth = marked_footage(tuple("abcde"))
     for name, (video, _) in truth.items():

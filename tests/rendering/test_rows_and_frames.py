@@ -35,6 +35,7 @@ def frames_read(*words):
 
 @pytest.mark.parametrize("version", ["v2.1", "v3.0"])
 @pytest.mark.parametrize("kind", OUT_OF_STEP)
+@pytest.mark.long
 def test_training_and_a_merged_dataset_give_each_row_its_own_picture(restyle, kind, version):
     recording, options = OUT_OF_STEP[kind]
     record([recording] * 2, version, features=(TOP, WRIST), **options)
@@ -53,6 +54,7 @@ def test_a_video_whose_rows_were_cut_keeps_a_steady_rate_from_time_zero(restyle)
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.long
 def test_any_dataset_keeps_its_rows_on_their_frames_or_has_its_episodes_refused_by_name(restyle, seed):
     rng = np.random.default_rng(seed)
     version, fps, step = (
@@ -78,6 +80,7 @@ def test_any_dataset_keeps_its_rows_on_their_frames_or_has_its_episodes_refused_
     assert shown(out) == actions(out) == [serial for index, serial in in_source if index in kept] * (1 + merges)
 
 
+@pytest.mark.long
 def test_a_stored_run_keeps_its_frames_and_is_rendered_by_time(echo):
     record([Recording(8, [3, 4, 5, 6, 7])] * 2, "v2.1")
     assert frames_read("data.reading_rules=2") == [1, 2, 3, 4, 5, 9, 10, 11, 12, 13]
@@ -102,6 +105,7 @@ def test_rows_are_found_in_another_file_than_their_episode_names(restyle):
     assert shown("out/default") == actions("robot") and episodes_of("out/default")[1]["data/file_index"] == 0
 
 
+@pytest.mark.long
 def test_files_that_a_killed_recorder_left_are_named_and_can_be_skipped(restyle):
     record([Recording(), Recording()])
     unclosed = [f"{folder}/chunk-000/file-001.parquet" for folder in ("data", "meta/episodes")]
@@ -113,6 +117,7 @@ def test_files_that_a_killed_recorder_left_are_named_and_can_be_skipped(restyle)
     assert shown("out/default") == list(range(1, 13))
 
 
+@pytest.mark.long
 def test_ids_masks_and_touch_are_copied_and_not_restyled(restyle):
     others = [f"observation.images.{name}" for name in ("seg_instance_id.head", "topMask", "tactile_left")]
     record([Recording()], "v2.1", features=(TOP, "observation.images.segway_front", *others))
@@ -122,6 +127,7 @@ def test_ids_masks_and_touch_are_copied_and_not_restyled(restyle):
     assert [clip.camera for clip in inputs(*LEROBOT, f"data.cameras={others[2]}").clips] == [others[2]]
 
 
+@pytest.mark.long
 def test_the_caption_is_the_commonest_task_that_the_rows_name(restyle):
     record([Recording(tasks=[1, 1, 0, 0, 0, 0], stated={"tasks": ["As it was first typed."]})])
     assert "the commonest, 'Stack the cups.', and not 'Wait.'" in restyle("data.caption=Mine.")
@@ -136,6 +142,7 @@ def test_the_caption_is_the_commonest_task_that_the_rows_name(restyle):
 
 
 @pytest.mark.parametrize("version", ["v2.0", "v3.0"])
+@pytest.mark.long
 def test_an_episodes_other_files_follow_it_and_those_that_cannot_are_named(restyle, version):
     root = record([Recording()] * 3, version)
     templates = {

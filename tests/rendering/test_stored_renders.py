@@ -54,6 +54,7 @@ def test_a_finished_folder_needs_no_pass_and_still_refuses_other_settings(words,
     assert "sampling.steps: 2 -> 3" in render("run", *words, "sampling.steps=3", out=out, status=1)
 
 
+@pytest.mark.long
 def test_a_dataset_that_was_begun_in_h264_ends_in_it_and_is_merged_in_the_codec_of_its_source():
     render("run", *DATASET, out="killed/dataset")
     assert formats("killed/dataset") == {("h264", "yuv420p", 10)}
@@ -63,6 +64,7 @@ def test_a_dataset_that_was_begun_in_h264_ends_in_it_and_is_merged_in_the_codec_
     assert distance(pictures_of("killed/dataset/merged", 8, TOP), pictures_of("finished/dataset/own", 2, TOP)) < 2
 
 
+@pytest.mark.long
 def test_videos_that_were_made_from_the_wrong_frames_are_made_again():
     words = ["data=lerobot", "data.root=idle_start", "format=lerobot"]
     before = videos("finished/misaligned")

@@ -99,6 +99,7 @@ def signal_when_waiting():
     os.kill(os.getpid(), signal.SIGUSR1)
 
 
+@pytest.mark.long
 def test_a_signal_to_a_rank_that_has_no_work_reaches_the_one_that_has(continuing):
     words = [f"run={continuing}", "out=out", "clips=1"]
     # A single video goes to the last rank.

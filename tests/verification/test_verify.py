@@ -38,6 +38,7 @@ def test_a_new_look_passes_however_it_moves(options):
 
 
 @pytest.mark.parametrize("pan", [0, 1])
+@pytest.mark.long
 def test_each_fault_is_named(pan):
     source, mask = scene(pan=pan)
     faults = spoiling.faults_of(spoiling.recoloured(source), mask) | {"unchanged": source, "length": 255 - source[:-1]}

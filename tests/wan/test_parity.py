@@ -128,6 +128,7 @@ def test_compiled_blocks_agree_and_compile_only_once():
         training_loss(model, other.to(DEVICE)).backward()
 
 
+@pytest.mark.long
 def test_compiled_blocks_agree_when_streamed_and_offloaded():
     dtype = torch.float32 if DEVICE.type == "cpu" else torch.bfloat16
     options = {"compiled": True, "recompute": "selective", "stream": True, "offload": True}

@@ -43,6 +43,7 @@ def test_fast_halves_the_passes_of_any_model_and_is_exact_for_a_velocity_that_is
     torch.testing.assert_close(fast, full, atol=1e-4, rtol=0)
 
 
+@pytest.mark.long
 def test_fast_is_closer_to_the_full_video_than_half_the_steps_are():
     plates, model = mini.random_plates(frames=5), load_config().model
     options = [{"steps": 30}, {"steps": 30, "computed_share": 0.5}, {"steps": 15}]
@@ -58,6 +59,7 @@ def test_distilled_has_lightx2vs_timesteps_and_a_typed_key_overrides_it(capsys):
     assert "Warning: sampling=distilled" in capsys.readouterr().out
 
 
+@pytest.mark.long
 def test_a_preset_changes_only_its_own_keys_of_a_stored_run_and_the_manifest_counts_the_passes(continuing):
     stored = load_config(f"run={continuing}").sampling
     assert load_config(f"run={continuing}", "sampling=fast").sampling == stored.replace(computed_share=0.5)
