@@ -2,9 +2,9 @@
 
 import argparse
 import time
-from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -13,6 +13,8 @@ import vacetune
 from tests.support.spoiling import faults_of, recoloured
 from vacetune import console
 from vacetune.data.media.video import all_frames
+from vacetune.verification.checks import Scores
+from vacetune.verification.verdicts import Verification, limits_with
 
 WIDTH, FRAMES = 320, 48
 
@@ -37,24 +39,50 @@ def scenes(real: Path) -> Iterator[tuple[str, np.ndarray, list[np.ndarray], np.n
         yield f"{path.stem}, recoloured", (source := read(path)), [recoloured(source)], None
 
 
+class Scene(NamedTuple):
+    """The scores of a scene's right renders, and of its spoiled ones with the name of each fault."""
+
+    right: list[Scores]
+    spoiled: list[tuple[str, Scores]]
+
+    def judged(self, limits: dict[str, float]) -> list[str]:
+        passed = sum(Verification.of(each, limits).verdict == "passed" for each in self.right)
+        missed = [name for name, each in self.spoiled if Verification.of(each, limits).passed]
+        caught = f"{len(self.spoiled) - len(missed)} of {len(self.spoiled)}" + f" (not {', '.join(missed)})" * bool(
+            missed
+        )
+        return [f"{passed} of {len(self.right)}", caught]
+
+
+def limits_from(scenes: list[Scene]) -> dict[str, float]:
+    """Returns limits that lie halfway between the worst right render and the mildest fault of each check above it."""
+    limits = limits_with(None)
+    for check in limits:
+        right = [scores[check] for scene in scenes for scores in scene.right if check in scores]
+        own = [x[check] for scene in scenes for name, x in scene.spoiled if name.split()[0] == check and check in x]
+        if right and (above := [score for score in own if score > max(right)]):
+            limits[check] = (max(right) + min(above)) / 2
+    return limits
+
+
 def measure(real: Path) -> None:
     cv2.setNumThreads(1)
-    rows, seconds, frames = [], 0.0, 0
+    found, seconds, frames = dict[str, Scene](), 0.0, 0
     for name, source, renders, mask in scenes(real):
-        verdicts, caught = Counter[str](), defaultdict[str, list[bool]](list)
+        scene = found[name] = Scene([], [])
         part = slice(start := max(0, (len(source) - FRAMES) // 2), start + FRAMES)
         for render in renders:
             started = time.process_time()
-            verdicts[vacetune.verify(source, render, mask).verdict] += 1
+            scene.right.append(vacetune.verify(source, render, mask).scores)
             seconds, frames = seconds + time.process_time() - started, frames + len(source)
             own_mask = None if mask is None else mask[part]
             for fault, video in faults_of(render[part], own_mask).items():
-                caught[fault].append(not vacetune.verify(source[part], video, own_mask).passed)
-        every, missed = [each for own in caught.values() for each in own], [x for x in caught if not all(caught[x])]
-        rows.append(
-            (name, f"{verdicts['passed']} of {len(renders)}", f"{sum(every)} of {len(every)}", ", ".join(missed))
-        )
-    console.table(["scene", "right renders passed", "faults caught", "missed"], rows)
+                scene.spoiled.append((fault, vacetune.verify(source[part], video, own_mask).scores))
+    rows = [
+        [name, *own.judged(limits_with(None)), *own.judged(limits_from([x for x in found.values() if x is not own]))]
+        for name, own in found.items()
+    ]
+    console.table(["scene", "renders passed", "faults caught", "by the other scenes' limits: passed", "caught"], rows)
     console.say(f"{1000 * seconds / frames:.1f} CPU-ms a frame")
 
 
