@@ -110,14 +110,16 @@ def test_weights_are_loaded_once_and_a_control_is_encoded_once_for_all_looks(con
 
 
 @pytest.mark.long
-def test_memory_does_not_grow_with_the_length(continuing):
-    peaks = []
-    for frames in (21, 21, 161):
+# The verifier holds up to 48 frames, so with it the short clip must have that many too.
+@pytest.mark.parametrize(("verify", "short"), [("skip", 21), ("warn", 61)])
+def test_memory_does_not_grow_with_the_length(continuing, verify, short):
+    peaks, settings = [], ("data=pairs", "sampling.steps=1", f"render.verify={verify}")
+    for frames in (short, short, short + 140):
         root = f"data{len(peaks)}"
         encode(f"{root}/control.mkv", flat((9, 9, 9), frames, (240, 360)))
         Path(root, "metadata.csv").write_text("vace_video,prompt\ncontrol.mkv,A robot.\n")
         tracemalloc.start()
-        render(continuing, "data=pairs", f"data.root={root}", "sampling.steps=1", out=f"out{len(peaks)}")
+        render(continuing, *settings, f"data.root={root}", out=f"out{len(peaks)}")
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     # 140 more frames would be 36 MB at the source's size, and 2.6 MB at the model's.
