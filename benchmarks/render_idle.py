@@ -156,6 +156,7 @@ def compare(commit: str, frames: int) -> None:
             for label, code in codes.items():
                 # Earlier code takes long, and overlaps nothing from one episode to the next.
                 own = [f"out=out{number}-{label}", *["clips=1"] * (label == commit and windows > 2)]
+                own += ["render.verify=skip"] * (label != commit)  # the earlier commit makes no check either
                 text = python(code, "-m", "benchmarks.render_idle", str(frames), *job, *own)
                 found.append(json.loads(text.splitlines()[-1]))
             before, now = (device / seconds for seconds, device in found)
