@@ -5,8 +5,8 @@ defaults:
   - _self_
 
 task:
-  keep_probability: 0.25
-  tint_probability: 0.9  # users' data shows one scene, and a finetune would otherwise forget all others
+  keep_probability: 0.1
+  tint_probability: 0.7  # users' data shows one scene, and a finetune would otherwise forget all others
 
 cache:
   variants: 8  # each has one tint, and a model would learn a few by heart
