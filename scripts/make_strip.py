@@ -27,10 +27,10 @@ if __name__ == "__main__":
     frames = (dict(zip(layers, each, strict=True)) for each in zip(*layers.values(), strict=True))
     control = np.stack([Composite(renormalize=False).draw(frame, SIZE, 8) for frame in frames])
     rows = [labelled(video["target"], f"source, {FRAMES} frames"), labelled(control, "control")]
-    keep = np.isin(video["seg"], [1, episode.ids[0]])  # the arm, and the ball that it carries
+    keep = np.isin(video["seg"], [1, *episode.ids])  # the arm and the balls
     for number, room in enumerate(OTHER_ROOMS, 1):
         rendered = model.generate(
             layers | {"rgb": video["target"]}, episode.caption, Episode(1, room).plate(), keep=keep
         )
-        rows.append(labelled(rendered, f"look {number}, with the arm and the ball kept"))
+        rows.append(labelled(rendered, f"look {number}, with the arm and the balls kept"))
     write_still(Path(__file__).parents[1] / "docs/long-render.png", np.vstack(rows))
