@@ -22,7 +22,7 @@ class Products(TorchDispatchMode):
 
 @pytest.mark.long
 def test_a_cpu_without_bf16_multiplies_in_fp32_and_stores_bf16(demo, monkeypatch):
-    for module in ("wan.storage", "workflows.hardware"):
+    for module in ("wan.weights.storage", "workflows.common.hardware"):
         monkeypatch.setattr(f"vacetune.{module}.has_bf16", lambda device: False)
     storage = WeightStorage(mini.CPU, torch.bfloat16)
     with Products() as products:
