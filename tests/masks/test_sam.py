@@ -37,11 +37,11 @@ def test_two_ranks_track_boxes_and_a_later_point_into_a_clip_that_has_no_mark():
     Path("objects.yaml").write_text(
         f"{first}\ncan: [{{clip: a, frame: 2, points: [[135, 95]], not_points: [[20, 110]]}}]"
     )
-    words = ["masks", *words, "data.mask_size=256", "hydra.run.dir=out"]
+    words = ["masks", *words, "data.mask_size=384", "hydra.run.dir=out"]
     assert "tracked in 2 clips (2 new)" in launch(*words, ranks=2, main=driver.command).text
     for name, (_, ids) in truth.items():
         found = decode(f"out/masks/{name}.mkv", "gray")
-        assert min(overlap(found[at] == id, ids[at] == id) for id in (1, 2) for at in range(4)) > 0.85
+        assert min(overlap(found[at] == id, ids[at] == id) for id in (1, 2) for at in range(4)) > 0.95
 
 
 def test_the_tracker_holds_only_the_frames_that_it_looks_back_at(monkeypatch):
