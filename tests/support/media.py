@@ -18,8 +18,10 @@ def encode(
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     source = "rgb24" if frames[0].ndim == 3 else "gray16le" if frames[0].dtype == np.uint16 else "gray"
+    # Otherwise x264's pixels vary with the CPU, and with AVX-512 from one call to the next.
+    options = ({"x264-params": "cpu-independent=1"} if codec.startswith("libx264") else {}) | (options or {})
     with av.open(str(path.absolute()), "w", options=muxer or {}) as container:
-        stream = container.add_stream(codec, rate=fps, options=options or {})
+        stream = container.add_stream(codec, rate=fps, options=options)
         stream.height, stream.width = frames[0].shape[:2]
         stream.pix_fmt = pix_fmt or ("yuv420p" if codec != "ffv1" else "bgr0" if source == "rgb24" else source)
         if times is not None:

@@ -12,11 +12,14 @@ from pathlib import Path
 import av
 import numpy as np
 from av.video.reformatter import ColorRange, Colorspace
+from numpy._core._multiarray_umath import __cpu_features__
 
 from vacetune.storage.files import atomic_write
 
 # Otherwise Matroska writes a random id into each file.
 _SAME_BYTES = {"fflags": "+bitexact"}
+# With AVX-512, x264 reads memory that it has not written, so the same frames would give other pixels each time.
+_X264_SAME_BYTES = {"x264-params": "asm=avx2"} if __cpu_features__.get("AVX512F") else {}
 _TICKS_IN_A_SECOND = 90_000
 
 # Writes the next frame: H x W x 3 or H x W uint8 pixels, or a decoded frame that needs no conversion.
@@ -139,6 +142,8 @@ def _open_encoder(stream: av.VideoStream, frame: av.VideoFrame, encoding: Encodi
         context.colorspace, context.color_range = frame.colorspace, frame.color_range
     # The tag keeps players from assuming BT.709 for large frames.
     context.options = {**encoding.options, **({"colorspace": "smpte170m"} if is_converted else {})}
+    if encoding.encoder.startswith("libx264"):
+        context.options |= _X264_SAME_BYTES
     if encoding.encoder == "libsvtav1" and hasattr(os, "sched_getscheduler"):
         # Run by root, SVT-AV1 leaves the calling thread at real-time priority, where it would starve the others.
         before = os.sched_getscheduler(0), os.sched_getparam(0)
