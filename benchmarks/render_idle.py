@@ -75,18 +75,21 @@ def timed_render(frames: int, words: list[str]) -> None:
     """Run in a process that imports the vacetune to be timed. Prints the job's seconds, and the device's."""
     from vacetune import cli
     from vacetune.cli.commands import render
-    from vacetune.wan.encoders import video as encoders
-    from vacetune.workflows.common import denoisers
 
-    waits = []
+    # The two commits keep these classes in different modules, which the command has imported.
+    def module_of(name: str) -> Any:
+        ours = [module for path, module in sys.modules.items() if path.startswith("vacetune.")]
+        return sys.modules[next(vars(module)[name] for module in ours if name in vars(module)).__module__]
+
+    waits, denoiser, encoders = [], module_of("Denoiser"), module_of("VideoEncoder")
 
     def wait(seconds: float, started: float | None = None) -> None:
         waits.append(seconds := seconds * (frames - 1) / 80)
         time.sleep(max(0, seconds - (time.perf_counter() - started if started else 0)))
 
     assert render
-    denoisers.Denoiser.forward = lambda self, noisy, *_: wait(PASS_SECONDS) or noisy
-    denoisers.VideoEncoder.module = vae = WaitingVae(wait, frames)
+    denoiser.Denoiser.forward = lambda self, noisy, *_: wait(PASS_SECONDS) or noisy
+    encoders.VideoEncoder.module = vae = WaitingVae(wait, frames)
     if hasattr(encoders, "_as_bytes"):
         encoders._signed, encoders._as_bytes = vae.uploaded, vae.downloaded
         torch.set_num_threads(1)  # what is left of torch's work is small, and its threads would wait for a free core
@@ -152,18 +155,22 @@ def compare(commit: str, frames: int) -> None:
             (run / "run.json").write_text(json.dumps(record))
             (home / "looks.yaml").write_text("".join(f"- name: look{look}\n" for look in range(looks)))
             job = [f"run={run}", "looks=looks.yaml", "format=lerobot", f"frames.count={frames}", *words]
-            found = []
-            for label, code in codes.items():
+            runs = [
                 # Earlier code takes long, and overlaps nothing from one episode to the next.
-                own = [f"out=out{number}-{label}", *["clips=1"] * (label == commit and windows > 2)]
-                own += ["render.verify=skip"] * (label != commit)  # the earlier commit makes no check either
-                text = python(code, "-m", "benchmarks.render_idle", str(frames), *job, *own)
-                found.append(json.loads(text.splitlines()[-1]))
-            before, now = (device / seconds for seconds, device in found)
-            rows.append((case, 2 * windows * looks, f"{1 - before:.1%}", f"{1 - now:.1%}", f"{now / before:.2f}x"))
-            console.say(f"{case}: idle for {rows[-1][2]}, and now {rows[-1][3]}")
+                (codes[commit], ["clips=1"] * (windows > 2)),
+                (codes["now"], ["render.verify=skip"]),  # the earlier commit makes no check either
+                (codes["now"], []),
+            ]
+            busy = []
+            for index, (code, own) in enumerate(runs):
+                text = python(code, "-m", "benchmarks.render_idle", str(frames), *job, *own, f"out=out{number}-{index}")
+                seconds, device = json.loads(text.splitlines()[-1])
+                busy.append(device / seconds)
+            before, now, verifying = (f"{1 - each:.1%}" for each in busy)
+            rows.append((case, 2 * windows * looks, before, now, verifying, f"{busy[1] / busy[0]:.2f}x"))
+            console.say(f"{case}: idle for {before}, now {now}, and {verifying} when verifying")
     console.say(f"Windows of {frames} frames of {WIDTH}x{HEIGHT}")
-    console.table(["", "windows", f"idle at {commit}", "idle now", "speed"], rows)
+    console.table(["", "windows", f"idle at {commit}", "idle now", "when verifying", "speed"], rows)
 
 
 if __name__ == "__main__":

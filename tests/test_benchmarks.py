@@ -1,8 +1,10 @@
+import re
 import subprocess
 import sys
 
 import pytest
 
+from benchmarks import render_idle
 from tests.support.cli import ROOT
 
 REHEARSAL = """
@@ -25,3 +27,13 @@ sys.exit(gpu_check.main())
 def test_the_gpu_check_needs_no_video_decoder_and_no_wandb():
     done = subprocess.run([sys.executable, "-c", REHEARSAL], cwd=ROOT, capture_output=True, text=True)
     assert "resume: passed" in done.stdout, done.stderr
+
+
+@pytest.mark.long
+def test_the_idle_benchmark_runs_this_code_and_the_release(monkeypatch, capsys):
+    if subprocess.run(["git", "cat-file", "-e", "78813c0"], cwd=ROOT, capture_output=True).returncode:
+        pytest.skip("needs the repository's history")
+    monkeypatch.setattr(render_idle, "CASES", {"tiny": ("videos", 1, 1, render_idle.DISTILLED)})
+    render_idle.compare("78813c0", frames=5)
+    idle = re.search(r"tiny: idle for (\S+)%, now (\S+)%, and (\S+)% when verifying", capsys.readouterr().out)
+    assert all(0 < float(percent) < 100 for percent in idle.groups())  # 100 if no wait took the model's place
