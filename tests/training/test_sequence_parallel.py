@@ -110,8 +110,8 @@ def test_the_reported_traffic_is_what_a_step_sends():
 
 
 def test_shares_cover_all_and_differ_by_one_at_most():
-    assert sequence_parallel.shares(12, 8) == [2, 2, 2, 2, 1, 1, 1, 1]
-    assert sequence_parallel.shares(1, 3) == [1, 0, 0]
+    assert sequence_parallel.shard_sizes(12, 8) == [2, 2, 2, 2, 1, 1, 1, 1]
+    assert sequence_parallel.shard_sizes(1, 3) == [1, 0, 0]
 
 
 @pytest.fixture(scope="module")

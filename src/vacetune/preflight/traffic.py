@@ -1,7 +1,7 @@
 """The bytes that the ranks exchange in a training step."""
 
 from vacetune.training.model_setup import Layout
-from vacetune.wan.model.sequence_parallel import shares
+from vacetune.wan.model.sequence_parallel import shard_sizes
 
 # Self-attention exchanges q, k, v and its output, and their gradients go back the same way.
 _EXCHANGES_IN_A_BLOCK = 4
@@ -28,7 +28,7 @@ def exchanged_bytes(layout: Layout, world_size: int, passes: int) -> dict[str, i
 def _of_attention(layout: Layout) -> int:
     """Returns the bytes that the first rank sends to its sequence group for one micro-batch, forward and backward."""
     footprint, denoiser = layout.footprint, layout.footprint.denoiser
-    tokens, heads = (shares(count, footprint.sequence_parallel) for count in (footprint.tokens, denoiser.heads))
+    tokens, heads = (shard_sizes(count, footprint.sequence_parallel) for count in (footprint.tokens, denoiser.heads))
     there, back = tokens[0] * sum(heads[1:]), sum(tokens[1:]) * heads[0]
     blocks, recomputed = len(denoiser.all_blocks), sum(layout.recomputation)
     forward, backward = (_EXCHANGES_IN_A_BLOCK - 1) * there + back, (_EXCHANGES_IN_A_BLOCK - 1) * back + there

@@ -15,7 +15,7 @@ from vacetune.distributed.ranks import Ranks
 from vacetune.wan.model.attention import Kernels, attend
 
 
-def shares(count: int, parts: int) -> list[int]:
+def shard_sizes(count: int, parts: int) -> list[int]:
     """Returns the sizes of `parts` shards that add up to `count`, as equal as they can be, the larger ones first."""
     return [count // parts + (part < count % parts) for part in range(parts)]
 
@@ -43,7 +43,7 @@ def token_split(tokens: int, group: Ranks) -> TokenSplit:
     """Returns the split of a sequence of `tokens` tokens over the ranks of `group`."""
     if group.world_size == 1:
         return TokenSplit()
-    return _ShardedTokens(shares(tokens, group.world_size), group.rank, group.device_group)
+    return _ShardedTokens(shard_sizes(tokens, group.world_size), group.rank, group.device_group)
 
 
 class _ShardedTokens(TokenSplit):
@@ -59,7 +59,7 @@ class _ShardedTokens(TokenSplit):
         return _Join.apply(own.float(), self)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, heads: int, kernels: Kernels) -> Tensor:
-        head_counts, head_width = shares(heads, len(self._lengths)), q.shape[2] // heads
+        head_counts, head_width = shard_sizes(heads, len(self._lengths)), q.shape[2] // heads
         widths = [count * head_width for count in head_counts]
         q, k, v = (self._to_own_heads(each, widths) for each in (q, k, v))
         return self._to_own_tokens(attend(q, k, v, head_counts[self._place], kernels), widths)
