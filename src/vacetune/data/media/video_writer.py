@@ -19,6 +19,7 @@ from vacetune.storage.files import atomic_write
 # Otherwise Matroska writes a random id into each file.
 _SAME_BYTES = {"fflags": "+bitexact"}
 # With AVX-512, x264 reads memory that it has not written, so the same frames would give other pixels each time.
+# Its `cpu-independent` option cures that too, but changes the pixels on every other x86 CPU.
 _X264_SAME_BYTES = {"x264-params": "asm=avx2"} if __cpu_features__.get("AVX512F") else {}
 _TICKS_IN_A_SECOND = 90_000
 
