@@ -8,16 +8,17 @@ import vacetune
 from benchmarks.verify import scenes
 from tests.support import spoiling
 from tests.support.media import encode
+from vacetune.verification.verdicts import Verification, limits_with
 
 
-def scene(frames=40, speed=1.0, pan=0.0, size=(96, 128)):
+def scene(frames=40, speed=1.0, pan=0.0, size=(96, 128), radius=15):
     """A striped disc swings before a mottled wall. Returns the frames and the disc's mask."""
     wall = cv2.resize(np.random.default_rng(0).integers(60, 200, (12, 48, 3), np.uint8), (3 * size[1], size[0]))
     rows, columns = np.indices(size)
     video, masks = [], []
     for time in np.arange(frames) * speed:
         x, y = 64 + 36 * np.sin(time / 7), 62 + 12 * np.cos(time / 4.3)
-        opacity = (15 - np.hypot(columns - x, rows - y)).clip(0, 1)[..., None]
+        opacity = (radius - np.hypot(columns - x, rows - y)).clip(0, 1)[..., None]
         disc = 128 + 110 * np.sin(np.hypot(columns - x + 5, rows - y) / 2)[..., None] * (1, 0.8, -0.6)
         behind = cv2.warpAffine(wall, np.float32([[1, 0, -pan * time], [0, 1, 0]]), size[::-1])
         video.append((disc * opacity + behind * (1 - opacity)).round().astype(np.uint8))
@@ -64,6 +65,39 @@ def test_too_little_to_go_on_is_unchecked_and_accepted(options):
     assert (found.verdict, found.passed) == ("unchecked", True)
 
 
+def test_a_change_of_light_with_no_edges_is_no_motion_to_follow():
+    levels = np.random.default_rng(0).integers(40, 160, (24, 1, 1, 1), np.uint8)
+    source = np.broadcast_to(levels, (24, 48, 64, 3))
+    assert vacetune.verify(source, (source - 40) * 2).verdict == "unchecked"
+
+
+def test_the_soft_beam_of_a_new_light_is_not_something_added():
+    source, mask = scene()
+    time, rows, columns = np.indices(mask.shape)
+    beam = 110 * np.exp(-((columns - 3 * time) ** 2 + (rows - 15) ** 2) / 300)
+    assert vacetune.verify(source, (source // 2 + beam[..., None]).astype(np.uint8), mask).failed_checks == []
+
+
+@pytest.mark.parametrize("radius", [15, 6])
+def test_a_wholly_new_room_must_only_move_with_the_camera(radius):
+    source, mask = scene(pan=1.5, radius=radius)
+    room = np.random.default_rng(1).integers(0, 256, (32, 128, 3), np.uint8).repeat(3, axis=0).repeat(3, axis=1)
+    panned = np.stack([cv2.warpAffine(room, np.float32([[1, 0, -1.5 * at], [0, 1, 0]]), (128, 96)) for at in range(40)])
+    right, wrong = (vacetune.verify(source, np.where(mask[..., None], source, x), mask) for x in (panned, panned[::-1]))
+    assert right.verdict == "passed" and "noise" in wrong.failed_checks
+
+
+def test_two_frames_off_is_a_fault_and_one_is_not():
+    source, _ = scene(speed=0.3)
+    looks = (spoiling.shifted_in_time(spoiling.recoloured(source), frames) for frames in (-2, -1, 1, 2))
+    assert [vacetune.verify(source, each).failed_checks for each in looks] == [["early"], [], [], ["late"]]
+
+
+def test_a_failure_that_another_explains_hides_no_third():
+    found = Verification.of({"frozen": 1, "early": 1, "other_motion": 1}, limits_with(None))
+    assert found.failed_checks == ["frozen", "other_motion"]
+
+
 def test_what_lies_around_kept_pixels_is_judged_too():
     def pasted(source, mask, behind):
         return vacetune.verify(source, np.where(mask[..., None], source, behind), mask).failed_checks
@@ -96,3 +130,21 @@ def test_every_real_render_passes_and_fails_when_it_is_frozen(real):
         if name == "humanoid":
             return
     raise AssertionError("The real data lacks a scene.")
+
+
+@pytest.mark.long
+def test_real_slow_motion_is_timed_wherever_it_is_cut(real):
+    _, source, renders, _ = next(each for each in scenes(real) if each[0] == "fridge")
+    for start in range(0, 73, 12):
+        part, render = slice(start, start + 48), renders[start // 12 % 2]
+        looks = (spoiling.shifted_in_time(render[part], frames) for frames in (-3, 0, 3))
+        assert [vacetune.verify(source[part], x).failed_checks for x in looks] == [["early"], [], ["late"]], start
+
+
+@pytest.mark.long
+def test_a_real_robot_that_is_painted_flat_counts_as_erased(real):
+    _, source, renders, mask = next(each for each in scenes(real) if each[0] == "handover")
+    assert (
+        "object"
+        in vacetune.verify(source[36:84], spoiling.erased(renders[1][36:84], mask[36:84]), mask[36:84]).failed_checks
+    )

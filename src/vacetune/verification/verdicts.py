@@ -19,13 +19,13 @@ class Check(NamedTuple):
 CHECKS = {
     "length": Check(0, "It has another number of frames"),
     "frozen": Check(0.93, "It stands still where the source moves"),
-    "late": Check(0.12, "It follows the source two frames or more behind"),
-    "early": Check(0.12, "It runs two frames or more ahead"),
+    "late": Check(0.05, "It follows the source two frames or more behind"),
+    "early": Check(0.05, "It runs two frames or more ahead"),
     "other_motion": Check(0.95, "It moves, but not as the source does"),
     "flicker": Check(0.03, "Its brightness jitters"),
-    "added": Check(10.5, "Something moves in it where the source is calm"),
+    "added": Check(5.5, "Something moves in it where the source is calm"),
     "noise": Check(2.0, "It changes all over in a way that no motion explains"),
-    "object": Check(-0.03, "What the mask marks is erased or has moved"),
+    "object": Check(-0.05, "What the mask marks is erased or has moved"),
     "unchanged": Check(0.96, "It is its source again, with no new look"),
 }
 # A failure of the first kind makes those of the second too, which would only mislead.
@@ -50,7 +50,8 @@ class Verification:
         failed = [name for name in CHECKS if name in scores and scores[name] > limits[name]]
         if {"late", "early"} <= set(failed) and scores["early"] > scores["late"]:
             failed.remove("late")
-        failed = [name for name in failed if not any(name in _IMPLIED.get(other, ()) for other in failed)]
+        for cause, effects in _IMPLIED.items():
+            failed = [name for name in failed if cause not in failed or name not in effects]
         return cls("failed" if failed else "passed" if "other_motion" in scores else "unchecked", failed, dict(scores))
 
 
