@@ -87,6 +87,22 @@ def test_a_wholly_new_room_must_only_move_with_the_camera(radius):
     assert right.verdict == "passed" and "noise" in wrong.failed_checks
 
 
+def test_a_plain_table_under_a_moving_camera_may_get_a_pattern_but_no_intruder():
+    def filmed(table):
+        table = table.copy()
+        for x, y in np.random.default_rng(0).integers((100, 60), (320, 240), (10, 2)).tolist():
+            cv2.circle(table, (x, y), 9, (200, 30, 30), -1)
+        views = (np.float32([[z, 0, 128 - 200 * z], [0, z, 96 - 150 * z]]) for z in 1 + np.arange(40) / 100)
+        return np.stack([cv2.warpAffine(table, view, (256, 192)) for view in views])
+
+    source = filmed(np.full((300, 400, 3), 170, np.uint8))
+    look = filmed(cv2.resize(np.random.default_rng(1).integers(60, 200, (50, 66, 3), np.uint8), (400, 300)))
+    assert vacetune.verify(source, look).verdict == "passed"
+    for at, frame in enumerate(look):  # it comes inwards, as the view spreads outwards
+        frame[120:148, 20 + 2 * at :][:, :28] = np.indices((28, 28, 3))[:2].sum(axis=0) // 5 % 2 * 200
+    assert vacetune.verify(source, look).failed_checks == ["added"]
+
+
 def test_two_frames_off_is_a_fault_and_one_is_not():
     source, _ = scene(speed=0.3)
     looks = (spoiling.shifted_in_time(spoiling.recoloured(source), frames) for frames in (-2, -1, 1, 2))

@@ -11,6 +11,7 @@ from vacetune.data.types import Size
 
 Scores = dict[str, float]
 
+LEAST_AROUND = 0.05  # the fraction of the frame that must lie outside the mask for that part to be judged
 _AREA = 256 * 176  # pixels; the checks' distances are measured at this size
 _WEAK_EDGE = 300  # squared gradient; weaker edges than this fade out, so that a flat area's noise has no direction
 
