@@ -35,14 +35,15 @@ def scenes(real: Path) -> Iterator[tuple[str, np.ndarray, list[np.ndarray], np.n
         renders = [read(each, source)[: len(source)] for each in sorted(folder.glob("*.mp4")) if each != path]
         name = folder.name + ", recoloured" * (not renders)
         yield name, source, renders or [recoloured(source)], read(mask)[..., 0] > 127 if mask.exists() else None
-    for path in (real / "footage/dog.mp4", real / "footage/bottle_av1.mp4"):
+    for path in filter(Path.exists, (real / "footage/dog.mp4", real / "footage/bottle_av1.mp4")):
         yield f"{path.stem}, recoloured", (source := read(path)), [recoloured(source)], None
 
 
 class Scene(NamedTuple):
-    """The scores of a scene's right renders, and of its spoiled ones with the name of each fault."""
+    """The scores of a scene's right renders, of stretches of them, and of spoiled ones with the name of each fault."""
 
     right: list[Scores]
+    stretches: list[Scores]
     spoiled: list[tuple[str, Scores]]
 
     def judged(self, limits: dict[str, float]) -> list[str]:
@@ -51,14 +52,15 @@ class Scene(NamedTuple):
         caught = f"{len(self.spoiled) - len(missed)} of {len(self.spoiled)}" + f" (not {', '.join(missed)})" * bool(
             missed
         )
-        return [f"{passed} of {len(self.right)}", caught]
+        accepted = sum(Verification.of(each, limits).passed for each in self.stretches)
+        return [f"{passed} of {len(self.right)}", f"{accepted} of {len(self.stretches)}", caught]
 
 
 def limits_from(scenes: list[Scene]) -> dict[str, float]:
     """Returns limits that lie halfway between the worst right render and the mildest fault of each check above it."""
     limits = limits_with(None)
     for check in limits:
-        right = [scores[check] for scene in scenes for scores in scene.right if check in scores]
+        right = [scores[check] for scene in scenes for scores in scene.right + scene.stretches if check in scores]
         own = [x[check] for scene in scenes for name, x in scene.spoiled if name.split()[0] == check and check in x]
         if right and (above := [score for score in own if score > max(right)]):
             limits[check] = (max(right) + min(above)) / 2
@@ -69,12 +71,16 @@ def measure(real: Path) -> None:
     cv2.setNumThreads(1)
     found, seconds, frames = dict[str, Scene](), 0.0, 0
     for name, source, renders, mask in scenes(real):
-        scene = found[name] = Scene([], [])
+        scene = found[name] = Scene([], [], [])
         part = slice(start := max(0, (len(source) - FRAMES) // 2), start + FRAMES)
         for render in renders:
             started = time.process_time()
             scene.right.append(vacetune.verify(source, render, mask).scores)
             seconds, frames = seconds + time.process_time() - started, frames + len(source)
+            for cut in (slice(first, first + FRAMES) for first in range(0, len(source) - FRAMES + 1, FRAMES // 4)):
+                scene.stretches.append(
+                    vacetune.verify(source[cut], render[cut], mask if mask is None else mask[cut]).scores
+                )
             own_mask = None if mask is None else mask[part]
             for fault, video in faults_of(render[part], own_mask).items():
                 scene.spoiled.append((fault, vacetune.verify(source[part], video, own_mask).scores))
@@ -82,7 +88,8 @@ def measure(real: Path) -> None:
         [name, *own.judged(limits_with(None)), *own.judged(limits_from([x for x in found.values() if x is not own]))]
         for name, own in found.items()
     ]
-    console.table(["scene", "renders passed", "faults caught", "by the other scenes' limits: passed", "caught"], rows)
+    columns = ["renders passed", "stretches accepted", "faults caught"]
+    console.table(["scene", *columns, "by the other scenes' limits: passed", "accepted", "caught"], rows)
     console.say(f"{1000 * seconds / frames:.1f} CPU-ms a frame")
 
 
