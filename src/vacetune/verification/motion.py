@@ -36,9 +36,10 @@ def motion_scores(source: Segment, render: Segment, around: np.ndarray | None, g
     if gap > (room := len(source.edges) // 3):
         return {}
     wide = min(_GAP_TO_FOLLOW, room)
-    moving, moving_widely = _moving(source, gap), _moving(source, wide)
-    followed = _Changes(source, render, moving_widely)
-    scores = _Changes(source, render, moving).freezing() | followed.direction() | followed.timing()
+    regions = {each: _moving(source, each) for each in {gap, wide}}  # in slow motion the two gaps are often one
+    changes = {each: _Changes(source, render, region) for each, region in regions.items()}
+    moving, moving_widely = regions[gap], regions[wide]
+    scores = changes[gap].freezing() | changes[wide].direction() | changes[wide].timing()
     if around is not None and (moving & around[:-gap]).mean() > 10 * _WELL_MOVING:
         # The camera moves, and a pasted robot that follows it must not excuse a scene that doesn't.
         of_scene = _Changes(source, render, moving & around[:-gap] & around[gap:]).freezing()
